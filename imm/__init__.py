@@ -1,0 +1,1 @@
+"""Incremental Moment Matching for PyTorch."""
