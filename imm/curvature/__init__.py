@@ -1,0 +1,1 @@
+"""Curvature of the loss: how much each task cares about each weight."""

@@ -1,0 +1,45 @@
+"""Calling any classifier the same way, whatever it takes and returns."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from imm.errors import ImmError
+
+Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
+
+
+def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
+    """The model's [examples, classes] logits; a mapping is passed as keyword arguments."""
+    output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    if hasattr(output, "logits"):
+        output = output.logits
+    elif isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    if not isinstance(output, Tensor) or output.ndim != 2:
+        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise ImmError(f"The model must return logits of shape [examples, classes], but returned {found}.")
+    return output
+
+
+def to_device(inputs: Inputs, device: torch.device | str) -> Inputs:
+    if isinstance(inputs, Mapping):
+        return {name: value.to(device) for name, value in inputs.items()}
+    return inputs.to(device)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in evaluation mode, then give each submodule its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
