@@ -1,1 +1,45 @@
 """Incremental Moment Matching for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from imm.errors import ImmError as ImmError
+
+if TYPE_CHECKING:
+    from imm.curvature.fisher import estimate_fisher as estimate_fisher
+    from imm.data.examples import from_tensors as from_tensors
+    from imm.evaluation.accuracy import score as score
+    from imm.evaluation.matrix import AccuracyMatrix as AccuracyMatrix
+    from imm.merging.merge import merge as merge
+    from imm.models.head import load_posterior as load_posterior
+    from imm.posterior import Posterior as Posterior
+    from imm.training.loop import train as train
+    from imm.training.settings import Training as Training
+    from imm.training.transfer import L2Transfer as L2Transfer
+    from imm.training.transfer import drop_transfer as drop_transfer
+
+# Names load on first use, so that commands which only read runs do not wait for torch.
+_MODULES = {
+    "estimate_fisher": "curvature.fisher",
+    "from_tensors": "data.examples",
+    "score": "evaluation.accuracy",
+    "AccuracyMatrix": "evaluation.matrix",
+    "merge": "merging.merge",
+    "load_posterior": "models.head",
+    "Posterior": "posterior",
+    "train": "training.loop",
+    "Training": "training.settings",
+    "L2Transfer": "training.transfer",
+    "drop_transfer": "training.transfer",
+}
+__all__ = ["ImmError", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'imm' has no attribute '{name}'")
+    return getattr(import_module(f"imm.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,1 +1,1 @@
-"""Models and how to call them."""
+"""Networks, their output layers and their outputs."""

@@ -1,0 +1,1 @@
+"""Accuracy and the continual-learning measures built on it."""

@@ -1,0 +1,37 @@
+"""The choice of device and precision."""
+
+from typing import Literal
+
+import torch
+from torch import nn
+
+from imm.errors import ImmError
+
+Precision = Literal["float32", "bfloat16"]
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """Return the named device, or for `auto` CUDA, then MPS, then the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ImmError(
+            f"Device '{name}' is not available here. Use auto, cpu, cuda, cuda:N or mps."
+        ) from error
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def pick_precision(asked: Precision | Literal["auto"], device: torch.device) -> Precision:
+    """Resolve `auto` to bfloat16 only where the hardware multiplies it natively; emulation is slower."""
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native else "float32"

@@ -1,0 +1,83 @@
+"""What a learner is given for one task, and the options that learners take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import nn
+
+from imm.data.examples import Examples
+from imm.errors import ImmError
+from imm.models.outputs import Inputs
+from imm.posterior import Posterior
+from imm.training.loop import Progress, train
+from imm.training.losses import Softmaxes, cross_entropy
+from imm.training.settings import Training
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The learners' options. Each learner reads only its own."""
+
+    l2: float = 1e-3
+    """λ of L2 transfer."""
+    drop: float = 0.5
+    """p of drop transfer."""
+    ewc: float = 1000.0
+    """λ of EWC and online EWC."""
+    ewc_decay: float = 1.0
+    """The share of its Fisher that online EWC keeps from one task to the next."""
+    lwf: float = 1.0
+    """The weight of LwF's distillation loss."""
+    lwf_temperature: float = 2.0
+    """The temperature of LwF's distillation."""
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            if not getattr(self, option.name) >= 0:
+                raise ImmError(f"{option.name} must be 0 or more, not {getattr(self, option.name)}.")
+        if self.drop >= 1:
+            raise ImmError(f"drop must be below 1, not {self.drop}.")
+        if self.ewc_decay > 1:
+            raise ImmError(f"ewc_decay must be at most 1, not {self.ewc_decay}.")
+        if not self.lwf_temperature:
+            raise ImmError("lwf_temperature must be above 0.")
+
+
+@dataclass(frozen=True)
+class Lesson:
+    model: nn.Module
+    """Holds the starting weights, with a row for each new class. The learner changes it in place."""
+    examples: Examples
+    """Labels index the model's outputs."""
+    validation: Examples
+    settings: Training
+    seed: int = 0
+    head: Sequence[str] = ()
+    known: int = 0
+    """How many of the head's rows the starting weights had."""
+    softmaxes: Softmaxes = ()
+    earlier_softmaxes: Softmaxes = ()
+    """The outputs that earlier tasks trained."""
+    earlier: Sequence[Posterior] = ()
+    """Earlier tasks' posteriors, for a learner that asks for them."""
+    device: torch.device | str = "cpu"
+    progress: Progress | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Plain values that the learner wants recorded."""
+
+    def train(self, **changes: Any) -> None:
+        """Run the training loop on this lesson, with any of its arguments replaced."""
+        arguments: dict[str, Any] = {
+            "settings": self.settings,
+            "seed": self.seed,
+            "loss": cross_entropy(self.model, self.softmaxes),
+            "progress": self.progress,
+        }
+        train(self.model, self.examples, **arguments | changes)
+
+    def sample(self) -> Inputs:
+        """Two inputs, for tracing the model."""
+        few = self.examples.select(torch.arange(min(2, len(self.examples))))
+        return next(iter(few.batches(2, device=self.device)))[0]

@@ -1,0 +1,44 @@
+"""The settings of the training loop."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from imm.errors import ImmError
+
+
+@dataclass(frozen=True)
+class Training:
+    """How each task is trained."""
+
+    epochs: int = 5
+    """Passes over each task's training examples."""
+    batch_size: int = 128
+    """Examples in a step."""
+    optimizer: Literal["sgd", "adam"] = "adam"
+    """sgd or adam."""
+    learning_rate: float = 1e-3
+    """The step size."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """constant, or cosine to decay the step size to zero over each task."""
+    momentum: float = 0.0
+    """SGD's momentum."""
+    weight_decay: float = 0.0
+    """Decay towards zero, decoupled under Adam."""
+    augment: bool = False
+    """Shift and flip training images at random."""
+    batch_norm: Literal["match", "freeze"] = "match"
+    """match: each task updates BatchNorm's statistics, and merges match their moments. freeze: they stay."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of matrix products; weights stay float32. auto is bfloat16 where the hardware has it."""
+
+    def __post_init__(self) -> None:
+        for name, valid, wanted in (
+            ("epochs", self.epochs >= 1, "at least 1"),
+            ("batch_size", self.batch_size >= 1, "at least 1"),
+            ("optimizer", self.optimizer in ("sgd", "adam"), "sgd or adam"),
+            ("learning_rate", self.learning_rate > 0, "above 0"),
+            ("momentum", 0 <= self.momentum < 1, "from 0 to below 1"),
+            ("weight_decay", self.weight_decay >= 0, "0 or more"),
+        ):
+            if not valid:
+                raise ImmError(f"{name} must be {wanted}, not {getattr(self, name)}.")

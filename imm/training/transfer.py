@@ -1,0 +1,86 @@
+"""The paper's L2 transfer and drop transfer. Weight transfer is just not resetting the model."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from imm.errors import ImmError
+from imm.models.head import WEIGHT_LAYERS, call_order
+from imm.models.outputs import Inputs
+from imm.training.dropout import dropout_mask, replaced_forward
+
+
+class L2Transfer:
+    """The penalty λ‖θ − μ‖², where μ is the model's weights when this is made.
+
+    Add `value()` to the loss, or call `add_gradient()` after `backward()`, which is faster.
+    `head` says how many rows of each head tensor were learnt before; later rows are new, and free to move.
+    """
+
+    def __init__(self, model: nn.Module, strength: float, head: Mapping[str, int] | None = None) -> None:
+        self.strength = strength
+        self._terms = [
+            (parameter, parameter.detach().clone(), (head or {}).get(name))
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        ]
+
+    def value(self) -> Tensor:
+        distances = [_first(now - anchor, rows).square().sum() for now, anchor, rows in self._terms]
+        return self.strength * torch.stack(distances).sum()
+
+    @torch.no_grad()
+    def add_gradient(self) -> None:
+        for now, anchor, rows in self._terms:
+            if now.grad is None:
+                now.grad = torch.zeros_like(now)
+            gradient = _first(now.grad, rows)
+            gradient.add_(_first(now, rows), alpha=2 * self.strength)
+            gradient.sub_(_first(anchor, rows), alpha=2 * self.strength)
+
+
+def _first(tensor: Tensor, rows: int | None) -> Tensor:
+    return tensor if rows is None else tensor[:rows]
+
+
+@contextmanager
+def drop_transfer(model: nn.Module, rate: float, inputs: Inputs) -> Iterator[list[str]]:
+    """Inside the block, dropout's zero point is the weights that the model has now: z₀ + dropout(z − z₀).
+
+    It covers each linear and convolution layer that the model calls on `inputs`, but for the last, and
+    switches off the dropout layers after the first of them. A convolution's node is a channel.
+    Yields the names of the other layers that have parameters.
+    """
+    if not 0 <= rate < 1:
+        raise ImmError(f"The drop transfer rate must be from 0 to below 1, not {rate}.")
+    modules = dict(model.named_modules())
+    called, _ = call_order(model, inputs)
+    weighted = [name for name in called if isinstance(modules[name], WEIGHT_LAYERS)]
+    covered = dict.fromkeys(name for name in weighted if name != weighted[-1])
+    after_first = called[called.index(weighted[0]) :] if covered else []
+    dropouts = [
+        modules[name] for name in after_first if isinstance(modules[name], nn.modules.dropout._DropoutNd)
+    ]
+    anchors = {name: copy.deepcopy(modules[name]).requires_grad_(False) for name in covered}
+    with ExitStack() as stack:
+        stack.enter_context(replaced_forward(dropouts, lambda layer, inputs: inputs))
+        for name, anchor in anchors.items():
+            stack.enter_context(modules[name].register_forward_hook(partial(_drop_towards, anchor, rate)))
+        yield [
+            name
+            for name, module in modules.items()
+            if name not in weighted and next(module.parameters(recurse=False), None) is not None
+        ]
+
+
+def _drop_towards(
+    anchor: nn.Module, rate: float, layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor
+) -> Tensor:
+    if not layer.training:
+        return outputs
+    nodes = outputs.shape if isinstance(layer, nn.Linear) else (*outputs.shape[:2], *[1] * (outputs.ndim - 2))
+    return torch.lerp(anchor.forward(*inputs), outputs, dropout_mask(outputs, nodes, rate))
