@@ -1,0 +1,1 @@
+"""From data sets, folders and tables to sequences of tasks."""
