@@ -1,0 +1,39 @@
+"""Differentiating someone else's model and leaving no trace on it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from imm.models.outputs import evaluating
+
+
+@contextmanager
+def borrowed(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """Evaluation mode, gradients on for all parameters, and scratch copies (in `dtype`) of all tensors.
+
+    Tensors keep their identity, so ties and closures hold. Whatever a forward pass writes to a tensor or an
+    attribute is undone, and so are its draws from the global generators.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(evaluating(model))
+        accelerators = [] if device.type == "cpu" else [device]
+        stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
+        for module in model.modules():
+            for attributes in (vars(module), module._buffers):
+                stack.callback(attributes.update, dict(attributes))
+                stack.callback(attributes.clear)
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            # cuDNN's recurrent layers have no backward in evaluation mode.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        for tensor in (*model.parameters(), *model.buffers()):
+            stack.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.to(dtype if tensor.is_floating_point() else None, copy=True)
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(parameter.is_floating_point() and parameter.numel() > 0)
+        yield

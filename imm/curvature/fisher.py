@@ -1,0 +1,165 @@
+"""The diagonal Fisher of any classifier, from each example's own gradient."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
+
+from imm.curvature.borrowing import borrowed
+from imm.curvature.chunks import Batch, example_shape, rechunk
+from imm.curvature.directions import Directions
+from imm.curvature.tracing import Strategy, Tap, Totals, Tracer
+from imm.errors import ImmError
+from imm.models.outputs import Inputs, logits_of
+
+# Bytes of activations and gradients held at once. A CPU is fastest with few enough to stay near its cache,
+# yet enough to outweigh reading the weights.
+MAX_BYTES = 2**30
+CPU_BYTES = 2**25
+CPU_BYTES_PER_WEIGHT_BYTE = 6
+MAX_EXAMPLES = 1024
+MAX_DIRECTIONS = 16
+
+
+def estimate_fisher(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    estimator: str = "exact",
+    *,
+    outputs: Sequence[int] | None = None,
+    precision: Literal["float32", "bfloat16"] | None = None,
+    seed: int = 0,
+) -> dict[str, Tensor]:
+    """The mean over examples of E_y[(∂ log p(y|x)/∂θ)²] in evaluation mode, for each named parameter.
+
+    Args:
+        model: Any classifier; it is left as it was found. Frozen parameters get their Fisher too.
+        batches: Pairs of inputs and labels, of any size, read once.
+        estimator: `exact` sums y over the classes, `sampled` draws it, `empirical` takes the label.
+        outputs: The logit columns that the softmax covers. Labels still index all the logits.
+        precision: That of the products; the model's own by default. Sums are in float32 at least.
+        seed: Seeds the draws of `sampled`.
+    """
+    directions = Directions(estimator, outputs, seed)
+    if precision not in (None, "float32", "bfloat16"):
+        raise ImmError(f"Unknown precision {precision!r}: use float32 or bfloat16.")
+    _check_model(model)
+    device = next(model.parameters()).device
+    dtype = None if precision is None else torch.float32
+    with borrowed(model, device, dtype), torch.autocast(device.type, enabled=False):
+        accumulator = _Accumulator(model, directions, device, dtype, precision == "bfloat16")
+        for inputs, labels in rechunk(batches, accumulator.chunk_size):
+            accumulator.add(inputs, labels)
+        return accumulator.mean()
+
+
+def _check_model(model: nn.Module) -> None:
+    if next(model.parameters(), None) is None:
+        raise ImmError("The model has no parameters.")
+    for name, module in model.named_modules():
+        if isinstance(module, _BatchNorm) and module.running_mean is None:
+            raise ImmError(
+                f"BatchNorm layer {name!r} has no running statistics, so an example has no gradient of its "
+                "own. Build it with track_running_stats=True."
+            )
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How to run inputs of one shape, and how many examples and directions to hold at once."""
+
+    tracer: Tracer
+    examples: int
+    directions: int
+
+
+class _Accumulator:
+    def __init__(
+        self,
+        model: nn.Module,
+        directions: Directions,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        bfloat16: bool,
+    ) -> None:
+        self.model, self.directions, self.device, self.dtype = model, directions, device, dtype
+        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=bfloat16)
+        self.plans: dict[Hashable, _Plan] = {}
+        self.examples = 0
+        self.totals: Totals = {
+            p: torch.zeros(p.shape, dtype=torch.promote_types(p.dtype, torch.float32), device=p.device)
+            for p in model.parameters()
+        }
+
+    def chunk_size(self, example: Inputs) -> int:
+        shape = example_shape(example)
+        if shape not in self.plans:
+            self.plans[shape] = self._plan(self._place(example))
+        return self.plans[shape].examples
+
+    def add(self, inputs: Inputs, labels: Tensor) -> None:
+        plan = self.plans[example_shape(inputs)]
+        with self.autocast:
+            logits, taps = plan.tracer(self._place(inputs), len(labels))
+        self.examples += len(labels)
+        directions = self.directions(logits, labels.to(logits.device))
+        while logits.requires_grad and (group := list(islice(directions, plan.directions))):
+            self._backpropagate(logits, taps, group)
+
+    def mean(self) -> dict[str, Tensor]:
+        if not self.examples:
+            raise ImmError("The Fisher needs at least one example, but there were no batches.")
+        fisher = {name: self.totals[parameter] for name, parameter in self.model.named_parameters()}
+        for name, total in fisher.items():
+            if not total.div_(self.examples).sum().isfinite():
+                raise ImmError(f"The Fisher of {name!r} is not finite: check the weights and inputs for NaN.")
+            total.clamp_min_(0)  # a sum over pairs of positions can round to just below zero
+        return fisher
+
+    def _place(self, inputs: Inputs) -> Inputs:
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+        placed: Inputs = tree_map_only(Tensor, place, inputs)
+        return placed
+
+    def _plan(self, example: Inputs) -> _Plan:
+        """Measure what one example holds for backward, and fit as many as the budget allows."""
+        saved: dict[int, int] = {}
+
+        def measure(tensor: Tensor) -> Tensor:
+            if tensor.layout == torch.strided:
+                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+            classes = logits_of(self.model, example).shape[1]
+        weights = {p.untyped_storage().data_ptr(): p.nbytes for p in self.totals}
+        activations = sum(nbytes for pointer, nbytes in saved.items() if pointer not in weights)
+        tracer = Tracer(self.model)
+        with self.autocast:
+            logits, taps = tracer(example, 1)
+        gradients = logits.nbytes + sum(tap.nbytes for tap in taps)
+        budget = MAX_BYTES
+        if self.device.type == "cpu":
+            budget = min(budget, max(CPU_BYTES, CPU_BYTES_PER_WEIGHT_BYTE * sum(weights.values())))
+        directions = max(1, min(self.directions.count(classes), MAX_DIRECTIONS, budget // gradients))
+        examples = min(MAX_EXAMPLES, budget // (activations + directions * gradients))
+        return _Plan(tracer, max(1, examples) if tracer.strategy < Strategy.LOOP else 1, directions)
+
+    def _backpropagate(self, logits: Tensor, taps: Sequence[Tap], directions: Sequence[Tensor]) -> None:
+        # Asking only for the taps skips the weight gradients of every layer that has a rule.
+        edges = [tap.edge for tap in taps]
+        passes = [
+            torch.autograd.grad(logits, edges, direction, retain_graph=True, allow_unused=True)
+            for direction in directions
+        ]
+        with torch.no_grad():
+            for tap, gradients in zip(taps, zip(*passes, strict=True), strict=True):
+                if gradients[0] is not None:
+                    tap.add(self.totals, gradients)

@@ -1,0 +1,73 @@
+"""Squared per-example gradients of a weight matrix, by the cheaper of two products.
+
+With a layer's inputs a and output gradients g at positions t, the sum over examples and directions is
+    Σ (Σₜ gₜ aₜᵀ)²  =  Σ Σₜ Σₛ (gₜ gₛ)(aₜ aₛ)ᵀ.
+The left costs a product for each direction. The right costs one for all directions, over pairs of positions.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# Elements in one temporary: about a cache on the CPU, and enough to keep an accelerator busy.
+CPU_BLOCK = 2**19
+ACCELERATOR_BLOCK = 2**25
+# Squaring and adding one element takes about as long as this many multiply-adds inside a matrix product.
+ELEMENTWISE_COST = 16
+
+
+def add_weight_squares(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor]) -> None:
+    """Add to `total`, which is [groups, outputs, features].
+
+    `inputs` is [examples, groups, ...], and may be a strided view that is copied a few examples at a time
+    into [examples, groups, positions, features]. Each gradient is [examples, groups, positions, outputs].
+    """
+    groups, outputs, features = total.shape
+    positions = gradients[0].shape[2]
+    pairs = positions * (positions + 1) // 2
+    block = CPU_BLOCK if total.is_cpu else ACCELERATOR_BLOCK
+    pair_cost = pairs * (outputs * features + ELEMENTWISE_COST * (2 * features + len(gradients) * outputs))
+    direct_cost = len(gradients) * (positions + ELEMENTWISE_COST) * outputs * features
+    if positions == 1 or pair_cost < direct_cost:
+        add, step = _add_by_pairs, 4 * block // (groups * pairs * (outputs + features))
+    else:
+        add, step = _add_directly, block // (groups * features * (outputs + positions))
+    # bfloat16 has float32's range; float16 does not, and its products would underflow.
+    dtype = torch.bfloat16 if gradients[0].dtype == torch.bfloat16 else total.dtype
+    step = max(1, step)
+    for start in range(0, len(inputs), step):
+        rows = slice(start, start + step)
+        patches = inputs[rows].reshape(-1, groups, positions, features).to(dtype)
+        add(total, patches, [gradient[rows].to(dtype) for gradient in gradients])
+
+
+def _add_directly(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor]) -> None:
+    squares = total[None] if len(inputs) == 1 else total.new_zeros(len(inputs), *total.shape)
+    for gradient in gradients:
+        product = (gradient.mT @ inputs).to(total.dtype)
+        squares.addcmul_(product, product)
+    if len(inputs) > 1:
+        total += squares.sum(0)
+
+
+def _add_by_pairs(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor]) -> None:
+    left = _pair_products([gradient.to(total.dtype) for gradient in gradients])
+    left[:, len(inputs) * inputs.shape[2] :] *= 2  # (t, s) stands for (s, t) too
+    right = _pair_products([inputs])
+    if right.dtype == total.dtype:
+        total.baddbmm_(left.mT, right)
+    else:
+        total += left.to(right.dtype).mT @ right
+
+
+def _pair_products(tensors: Sequence[Tensor]) -> Tensor:
+    """Σ xₜ xₛ over the tensors, for t ≤ s, as [groups, pairs × examples, width] with t = s first."""
+    examples, groups, positions, width = tensors[0].shape
+    products = tensors[0].new_empty(groups, positions * (positions + 1) // 2, examples, width)
+    first, *others = (tensor.permute(1, 2, 0, 3) for tensor in tensors)
+    for gap, part in enumerate(products.split(list(range(positions, 0, -1)), dim=1)):
+        torch.mul(first[:, gap:], first[:, : positions - gap], out=part)
+        for other in others:
+            part.addcmul_(other[:, gap:], other[:, : positions - gap])
+    return products.flatten(1, 2)

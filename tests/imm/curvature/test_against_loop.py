@@ -1,0 +1,28 @@
+"""Every model of the shared list against the float64 loop."""
+
+import pytest
+import torch
+
+from imm.curvature.fisher import estimate_fisher
+from tests.imm.curvature.reference import assert_same_fisher, batches_of, loop_fisher, relative_error
+from tests.imm.curvature.zoo import CASES, build
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    model, inputs, labels = build(request.param)
+    return model, inputs, labels, loop_fisher(model, inputs, labels)
+
+
+def test_float32(case):
+    model, inputs, labels, expected = case
+    assert_same_fisher(estimate_fisher(model, batches_of(inputs, labels, 3)), expected)
+
+
+def test_bfloat16(case):
+    model, inputs, labels, expected = case
+    fisher = estimate_fisher(model, [(inputs, labels)], precision="bfloat16")
+    assert {value.dtype for value in fisher.values()} == {torch.float32}
+    assert relative_error(fisher, expected) < 1e-2
