@@ -10,7 +10,8 @@ import struct
 import tarfile
 import tempfile
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,13 @@ def read_built_in(name: str, download_dir: Path) -> Source:
         pixels = torch.from_numpy(digits.images * (255 / 16)).round().to(torch.uint8)
         return Source(name, _labelled(pixels[:, None], torch.from_numpy(digits.target), _DIGITS))
 
-    from torchvision import datasets
-
     data_dir = os.environ.get("IMM_DATA_DIR")
     roots = [Path(data_dir).expanduser(), download_dir] if data_dir else [download_dir]
     read = _read_cifar if name.startswith("cifar") else _read_mnist
-    train, test = read(getattr(datasets, TORCHVISION_CLASSES[name]), roots)
+    try:
+        train, test = read(TORCHVISION_CLASSES[name], roots)
+    except OSError as error:
+        raise ImmError(f"Cannot read or unpack {name}: {error}") from error
     return Source(name, train, test=test)
 
 
@@ -53,22 +55,35 @@ def _labelled(pixels: Tensor, labels: Tensor, classes: Sequence[str]) -> Labelle
     return Labelled(ImageArrays(pixels), {name: found for name, found in rows.items() if len(found)})
 
 
-def _read_mnist(dataset: Any, roots: list[Path]) -> list[Labelled]:
-    folders = [root / dataset.__name__ / "raw" for root in roots]
+def _torchvision(name: str) -> Any:
+    """Importing torchvision takes seconds, which reading an unpacked MNIST is spared."""
+    from torchvision import datasets
 
-    def read(archive: str, md5: str) -> Tensor:
-        unpacked = [path for folder in folders if (path := folder / archive.removesuffix(".gz")).is_file()]
+    return getattr(datasets, name)
+
+
+def _read_mnist(name: str, roots: list[Path]) -> list[Labelled]:
+    folders = [root / name / "raw" for root in roots]
+
+    def read(file: str) -> Tensor:
+        unpacked = [folder / file for folder in folders if (folder / file).is_file()]
         for path in unpacked:
             if (array := _parse_idx(path.read_bytes())) is not None:
                 return array
-        found = _archive(archive, md5, folders, [mirror + archive for mirror in dataset.mirrors], unpacked)
-        array = _parse_idx(gzip.decompress(found.read_bytes()))
-        assert array is not None  # its checksum matched
-        return array
+        dataset, packed = _torchvision(name), f"{file}.gz"
+        urls = [mirror + packed for mirror in dataset.mirrors]
+        data = gzip.decompress(
+            _archive(packed, dict(dataset.resources)[packed], folders, urls, unpacked).read_bytes()
+        )
+        with _replacing(folders[-1] / file) as partial:
+            partial.write_bytes(data)
+        return read(file)
 
-    arrays = [read(*resource) for resource in dataset.resources]
-    classes = _DIGITS if dataset.__name__ == "MNIST" else dataset.classes
-    return [_labelled(images[:, None], labels, classes) for images, labels in (arrays[:2], arrays[2:])]
+    classes = _DIGITS if name == "MNIST" else _torchvision(name).classes
+    return [
+        _labelled(read(f"{part}-images-idx3-ubyte")[:, None], read(f"{part}-labels-idx1-ubyte"), classes)
+        for part in ("train", "t10k")
+    ]
 
 
 def _parse_idx(data: bytes) -> Tensor | None:
@@ -80,22 +95,23 @@ def _parse_idx(data: bytes) -> Tensor | None:
     return torch.from_numpy(values.reshape(shape).copy()) if len(values) == math.prod(shape) else None
 
 
-def _read_cifar(dataset: Any, roots: list[Path]) -> list[Labelled]:
+def _read_cifar(name: str, roots: list[Path]) -> list[Labelled]:
+    dataset = _torchvision(name)
     files = [*dataset.train_list, *dataset.test_list, (dataset.meta["filename"], dataset.meta["md5"])]
     damaged = []
     for root in roots:
         folder = root / dataset.base_folder
-        wrong = [folder / name for name, md5 in files if not _matches(folder / name, md5)]
+        wrong = [folder / file for file, md5 in files if not _matches(folder / file, md5)]
         if not wrong:
             break
         damaged += [path for path in wrong if path.exists()]
     else:
         archive = _archive(dataset.filename, dataset.tgz_md5, roots, [dataset.url], damaged)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=root) as scratch, tarfile.open(archive) as tar:
-            tar.extractall(scratch, filter="data")
-            for name, _ in files:
-                Path(scratch, dataset.base_folder, name).replace(folder / name)
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                if (file := Path(member.name).name) in dict(files) and (content := tar.extractfile(member)):
+                    with _replacing(folder / file) as partial:
+                        partial.write_bytes(content.read())
     parts = [dataset(root, train=train) for train in (True, False)]
     return [
         _labelled(torch.from_numpy(part.data).permute(0, 3, 1, 2), torch.tensor(part.targets), part.classes)
@@ -126,14 +142,20 @@ def _archive(name: str, md5: str, folders: list[Path], urls: list[str], damaged:
 
 
 def _download(url: str, md5: str, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        partial = Path(scratch, target.name)
+    with _replacing(target) as partial:
         with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as file:
             shutil.copyfileobj(response, file)
         if not _matches(partial, md5):
             raise OSError("the server sent something else, such as an error page")
-        partial.replace(target)
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A path to write to, which becomes the target only once it is whole."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        yield Path(scratch, target.name)
+        Path(scratch, target.name).replace(target)
 
 
 def _matches(path: Path, md5: str) -> bool:

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from imm.data.images import fit_size, for_images, spread
-from imm.data.labelled import Labelled, Source, class_name, group_by_class
+from imm.data.labelled import Labelled, Source, group_by_class
+from imm.data.names import class_name
 from imm.data.preprocessing import ImagePreprocessing, Preprocessing
 from imm.data.stores import Decoded, Inputs, Store, join_inputs, map_inputs, sha256
 from imm.errors import ImmError

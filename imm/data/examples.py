@@ -50,7 +50,7 @@ class Examples:
         seed: int | None = None,
         augment: bool = False,
     ) -> Iterator[tuple[Inputs, Tensor]]:
-        """One epoch of (inputs, labels) on the device: in order, or shuffled and augmented by `seed` alone."""
+        """One epoch of (inputs, labels) on the device: in order, or shuffled by `seed` alone."""
         if batch_size < 1:
             raise ImmError(f"The batch size must be at least 1, not {batch_size}.")
         if augment and not self.store.holds_images:
@@ -80,7 +80,7 @@ def from_store(store: Store, labels: Tensor) -> Examples:
 
 
 def from_tensors(inputs: Inputs, labels: Tensor) -> Examples:
-    """Examples whose inputs, a tensor or a dict of tensors with a row for each label, are ready for the model."""
+    """Examples from model-ready inputs: a tensor, or a dict of tensors, with a row for each label."""
     lengths = {len(tensor) for tensor in (inputs.values() if isinstance(inputs, dict) else [inputs])}
     if labels.is_floating_point() or labels.ndim != 1 or lengths != {len(labels)}:
         raise ImmError(f"Expected an integer label for each input, not {labels.dtype} {list(labels.shape)}.")

@@ -17,7 +17,8 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from imm.data.labelled import Labelled, Source, class_name, group_by_class
+from imm.data.labelled import Labelled, Source, group_by_class
+from imm.data.names import class_name
 from imm.data.preprocessing import MAX_PIXELS, ImagePreprocessing, Preprocessing
 from imm.data.stores import Decoded, Reader, Store, TensorReader, sha256, worker_count
 from imm.errors import ImmError

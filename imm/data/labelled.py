@@ -1,14 +1,13 @@
 """What every kind of source is read into: raw items with class names, before any split or preprocessing."""
 
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from imm.data.names import natural_order
 from imm.data.preprocessing import Preprocessing
 from imm.data.stores import Store
 
@@ -55,18 +54,3 @@ def group_by_class(items: Items, names: Sequence[str], order: Sequence[str] | No
     return Labelled(
         items, {name: torch.tensor(rows[name]) for name in order or natural_order(rows) if name in rows}
     )
-
-
-def class_name(label: object) -> str:
-    """One spelling for a label, whichever system wrote it: 1.0 is 1, and accents are composed."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", str(label).strip()))
-
-
-def natural_order(names: Iterable[str]) -> list[str]:
-    """Sort as people do: 2 before 10, and letter case aside."""
-
-    def key(name: str) -> tuple[list[str | int], str]:
-        parts = re.split(r"(\d+)", name.casefold())
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
-
-    return sorted(set(names), key=key)

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from imm.data.builtin import read_built_in
+from imm.data.cells import TABLE_SUFFIXES
 from imm.data.datasets import read_dataset
 from imm.data.images import read_folder
 from imm.data.labelled import Source
 from imm.data.names import BUILT_IN
 from imm.data.preprocessing import Preprocessing
-from imm.data.tables import TABLE_SUFFIXES, read_table
+from imm.data.tables import read_table
 from imm.data.tasks import DEFAULTS, Options, Task, one_task_each
 from imm.errors import ImmError
 from imm.factories import is_reference

@@ -117,7 +117,7 @@ class Store(ABC):
 
 
 class Decoded(Store):
-    """A reader's inputs: decoded at first use and kept on the device, or, streamed, decoded for each batch."""
+    """A reader's inputs: decoded at first use and kept on the device, or streamed batch by batch."""
 
     def __init__(self, reader: Reader, preprocessing: Preprocessing, *, stream: bool = False) -> None:
         self.reader, self.preprocessing = reader, preprocessing
@@ -215,7 +215,7 @@ def take(inputs: Inputs, rows: Tensor) -> Any:
 
 
 class _Chunks(Dataset[Any]):
-    """What a worker sends back: arrays, since tensors need shared memory that containers lack, or the error."""
+    """Workers send back arrays, since tensors need shared memory, of which containers have little."""
 
     def __init__(self, reader: Reader, chunks: Sequence[Tensor]) -> None:
         self.reader, self.chunks = reader, [chunk.numpy() for chunk in chunks]

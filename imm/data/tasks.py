@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from imm.data.examples import Examples, from_store
-from imm.data.labelled import Items, Labelled, Source, natural_order
+from imm.data.labelled import Items, Labelled, Source
+from imm.data.names import natural_order
 from imm.data.preprocessing import ImagePreprocessing, Preprocessing
 from imm.data.stores import sha256
 from imm.errors import ImmError

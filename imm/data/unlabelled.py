@@ -8,16 +8,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from imm.data.cells import TABLE_SUFFIXES, column_places, numbers, read_frame
 from imm.data.examples import Examples, from_store, from_tensors
 from imm.data.images import ImageFiles, for_images, image_files, opened
-from imm.data.labelled import natural_order
+from imm.data.names import natural_order
 from imm.data.preprocessing import Preprocessing
-from imm.data.tables import TABLE_SUFFIXES, column_places, for_tables, numbers, read_frame
+from imm.data.tables import for_tables
 from imm.errors import ImmError
 
 
 def read_inputs(path: Path, preprocessing: Preprocessing) -> tuple[list[str], Examples]:
-    """Read an image, a folder of images at any depth, or a table. Returns their names, and them with label 0."""
+    """Read an image, a folder tree of images, or a table. Returns item names, and examples labelled 0."""
     if not path.exists():
         raise ImmError(f"{path} does not exist.")
     if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:

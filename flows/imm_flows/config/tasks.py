@@ -53,7 +53,7 @@ class Tasks(Section):
     """The data, and how it is cut into tasks."""
 
     source: SourceName | None = None
-    """digits, mnist, fashion-mnist, cifar10, cifar100, a folder of class folders, a table, or file.py:factory."""
+    """digits, mnist, fashion-mnist, cifar10, cifar100, a folder of class folders, a table or file.py:name."""
     split: Annotated[int | tuple[tuple[str, ...], ...] | None, BeforeValidator(_check_split)] = None
     """Cut the source by class: a number of tasks, or each task's classes."""
     permutations: Annotated[Count, Field(le=MAX_TASKS)] | None = None
