@@ -1,5 +1,6 @@
 """Differentiating someone else's model and leaving no trace on it."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -7,6 +8,10 @@ import torch
 from torch import nn
 
 from imm.models.outputs import evaluating
+
+
+def is_recurrent(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.RNNBase) for module in model.modules())
 
 
 @contextmanager
@@ -19,14 +24,16 @@ def borrowed(model: nn.Module, device: torch.device, dtype: torch.dtype | None) 
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(evaluating(model))
         accelerators = [] if device.type == "cpu" else [device]
         stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
+        if "torch._dynamo" in sys.modules:  # slow to import, and without it nothing is compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
-            for attributes in (vars(module), module._buffers):
-                stack.callback(attributes.update, dict(attributes))
-                stack.callback(attributes.clear)
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            if not isinstance(module, torch.jit.ScriptModule):
+                for attributes in (vars(module), module._buffers):
+                    stack.callback(attributes.update, dict(attributes))
+                    stack.callback(attributes.clear)
+        if is_recurrent(model):
             # cuDNN's recurrent layers have no backward in evaluation mode.
             stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
@@ -36,4 +43,5 @@ def borrowed(model: nn.Module, device: torch.device, dtype: torch.dtype | None) 
         for parameter in model.parameters():
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(parameter.is_floating_point() and parameter.numel() > 0)
+        stack.enter_context(evaluating(model))
         yield

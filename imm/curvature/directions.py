@@ -59,7 +59,7 @@ class Directions:
 
 
 def _hessian_factor(probabilities: Tensor) -> Iterator[Tensor]:
-    """The C - 1 Cholesky columns of diag(p) - ppᵀ. Nothing is subtracted, so confident examples stay exact."""
+    """The C - 1 Cholesky columns of diag(p) - ppᵀ. No subtraction, so confident examples stay exact."""
     tiny = torch.finfo(probabilities.dtype).tiny
     tails = probabilities.flip(1).cumsum(1).flip(1)
     for k in range(probabilities.shape[1] - 1):

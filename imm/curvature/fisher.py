@@ -8,21 +8,22 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from imm.curvature.borrowing import borrowed
+from imm.curvature.borrowing import borrowed, is_recurrent
 from imm.curvature.chunks import Batch, example_shape, rechunk
 from imm.curvature.directions import Directions
+from imm.curvature.footprint import activation_bytes
 from imm.curvature.tracing import Strategy, Tap, Totals, Tracer
 from imm.errors import ImmError
-from imm.models.outputs import Inputs, logits_of
+from imm.models.outputs import Inputs
 
 # Bytes of activations and gradients held at once. A CPU is fastest with few enough to stay near its cache,
 # yet enough to outweigh reading the weights.
 MAX_BYTES = 2**30
-CPU_BYTES = 2**25
+CPU_BYTES = 2**27
 CPU_BYTES_PER_WEIGHT_BYTE = 6
-MAX_EXAMPLES = 1024
+MAX_EXAMPLES = 512
 MAX_DIRECTIONS = 16
 
 
@@ -51,8 +52,10 @@ def estimate_fisher(
     _check_model(model)
     device = next(model.parameters()).device
     dtype = None if precision is None else torch.float32
+    # On some CPUs an LSTM fails under autocast.
+    bfloat16 = precision == "bfloat16" and not is_recurrent(model)
     with borrowed(model, device, dtype), torch.autocast(device.type, enabled=False):
-        accumulator = _Accumulator(model, directions, device, dtype, precision == "bfloat16")
+        accumulator = _Accumulator(model, directions, device, dtype, bfloat16)
         for inputs, labels in rechunk(batches, accumulator.chunk_size):
             accumulator.add(inputs, labels)
         return accumulator.mean()
@@ -88,7 +91,8 @@ class _Accumulator:
         bfloat16: bool,
     ) -> None:
         self.model, self.directions, self.device, self.dtype = model, directions, device, dtype
-        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=bfloat16)
+        # The cache would keep every chunk's casts of the weights.
+        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=bfloat16, cache_enabled=False)
         self.plans: dict[Hashable, _Plan] = {}
         self.examples = 0
         self.totals: Totals = {
@@ -108,7 +112,7 @@ class _Accumulator:
             logits, taps = plan.tracer(self._place(inputs), len(labels))
         self.examples += len(labels)
         directions = self.directions(logits, labels.to(logits.device))
-        while logits.requires_grad and (group := list(islice(directions, plan.directions))):
+        while taps and logits.requires_grad and (group := list(islice(directions, plan.directions))):
             self._backpropagate(logits, taps, group)
 
     def mean(self) -> dict[str, Tensor]:
@@ -130,25 +134,17 @@ class _Accumulator:
 
     def _plan(self, example: Inputs) -> _Plan:
         """Measure what one example holds for backward, and fit as many as the budget allows."""
-        saved: dict[int, int] = {}
-
-        def measure(tensor: Tensor) -> Tensor:
-            if tensor.layout == torch.strided:
-                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
-            classes = logits_of(self.model, example).shape[1]
-        weights = {p.untyped_storage().data_ptr(): p.nbytes for p in self.totals}
-        activations = sum(nbytes for pointer, nbytes in saved.items() if pointer not in weights)
+        activations = activation_bytes(self.model, example) + sum(t.nbytes for t in tree_leaves(example))
         tracer = Tracer(self.model)
         with self.autocast:
             logits, taps = tracer(example, 1)
         gradients = logits.nbytes + sum(tap.nbytes for tap in taps)
         budget = MAX_BYTES
         if self.device.type == "cpu":
-            budget = min(budget, max(CPU_BYTES, CPU_BYTES_PER_WEIGHT_BYTE * sum(weights.values())))
-        directions = max(1, min(self.directions.count(classes), MAX_DIRECTIONS, budget // gradients))
+            budget = min(
+                budget, max(CPU_BYTES, CPU_BYTES_PER_WEIGHT_BYTE * sum(p.nbytes for p in self.totals))
+            )
+        directions = max(1, min(self.directions.count(logits.shape[1]), MAX_DIRECTIONS, budget // gradients))
         examples = min(MAX_EXAMPLES, budget // (activations + directions * gradients))
         return _Plan(tracer, max(1, examples) if tracer.strategy < Strategy.LOOP else 1, directions)
 

@@ -26,13 +26,15 @@ def add_weight_squares(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor
     groups, outputs, features = total.shape
     positions = gradients[0].shape[2]
     pairs = positions * (positions + 1) // 2
-    block = CPU_BLOCK if total.is_cpu else ACCELERATOR_BLOCK
     pair_cost = pairs * (outputs * features + ELEMENTWISE_COST * (2 * features + len(gradients) * outputs))
     direct_cost = len(gradients) * (positions + ELEMENTWISE_COST) * outputs * features
     if positions == 1 or pair_cost < direct_cost:
-        add, step = _add_by_pairs, 4 * block // (groups * pairs * (outputs + features))
+        add, step = _add_by_pairs, 4 * _block(total) // (groups * pairs * (outputs + features))
     else:
-        add, step = _add_directly, block // (groups * features * (outputs + positions))
+        add, step = (
+            _add_directly,
+            _block(total) // (groups * features * (len(gradients) * outputs + positions)),
+        )
     # bfloat16 has float32's range; float16 does not, and its products would underflow.
     dtype = torch.bfloat16 if gradients[0].dtype == torch.bfloat16 else total.dtype
     step = max(1, step)
@@ -43,12 +45,15 @@ def add_weight_squares(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor
 
 
 def _add_directly(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor]) -> None:
-    squares = total[None] if len(inputs) == 1 else total.new_zeros(len(inputs), *total.shape)
-    for gradient in gradients:
-        product = (gradient.mT @ inputs).to(total.dtype)
-        squares.addcmul_(product, product)
-    if len(inputs) > 1:
-        total += squares.sum(0)
+    # Directions side by side make one larger, faster product, as long as it stays within a block.
+    step = max(1, _block(total) // (len(inputs) * total.numel()))
+    for start in range(0, len(gradients), step):
+        stacked = torch.cat(list(gradients[start : start + step]), dim=3)
+        products = (stacked.mT @ inputs).to(total.dtype).unflatten(2, (-1, total.shape[1]))
+        if products.numel() == total.numel():
+            total.addcmul_(products[0, :, 0], products[0, :, 0])
+        else:
+            total += products.square_().sum((0, 2))
 
 
 def _add_by_pairs(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor]) -> None:
@@ -71,3 +76,7 @@ def _pair_products(tensors: Sequence[Tensor]) -> Tensor:
         for other in others:
             part.addcmul_(other[:, gap:], other[:, : positions - gap])
     return products.flatten(1, 2)
+
+
+def _block(total: Tensor) -> int:
+    return CPU_BLOCK if total.is_cpu else ACCELERATOR_BLOCK

@@ -74,7 +74,7 @@ def _convolution(
 
 
 def _patches(arguments: Arguments, kernel: Sequence[int], groups: int) -> Tensor:
-    """What each output position sees, as a view: [examples, groups, images, *positions, *kernel, channels]."""
+    """A view of what each position sees: [examples, groups, images, *positions, *kernel, channels]."""
 
     def per_axis(value: int | Sequence[int]) -> list[int]:
         values = [value] if isinstance(value, int) else list(value)

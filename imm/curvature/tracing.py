@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from imm.curvature.rules import RULES, Arguments, Function, add_position_sums
+from imm.errors import ImmError
 from imm.models.outputs import Inputs, logits_of
 
 Totals = Mapping[Tensor, Tensor]  # parameter -> its sum of squared gradients
@@ -43,6 +44,19 @@ class Tap:
     edge: GradientEdge
     nbytes: int
     add: Callable[[Totals, Sequence[Tensor]], None]
+
+
+def logits_of_one(model: nn.Module, inputs: Inputs) -> Tensor:
+    """The [1, classes] logits of a batch of one."""
+
+    def unsqueezed(*args: Any, **kwargs: Any) -> Any:
+        output = model(*args, **kwargs)  # a bare `squeeze()` in the model drops a batch of one
+        return output[None] if isinstance(output, Tensor) and output.ndim == 1 else output
+
+    logits = logits_of(unsqueezed, inputs)
+    if len(logits) != 1:
+        raise ImmError(f"The model must return one row of logits an example, but returned {len(logits)}.")
+    return logits
 
 
 class Tracer:
@@ -67,14 +81,14 @@ class Tracer:
                     raise
                 # The plain loop comes last, and raises any error that is the model's own.
                 self.strategy = Strategy(self.strategy + 1)
-        return logits_of(self.model, inputs), [_general_tap(p, p) for p in self.parameters]
+        return logits_of_one(self.model, inputs), [_general_tap(p, p) for p in self.parameters]
 
     def _trace(self, inputs: Inputs, examples: int) -> tuple[Tensor, list[Tap]]:
         while True:
             taps: list[Tap] = []
             if self.strategy == Strategy.LOOP:
                 with _Interceptor(self, taps, {}, None):
-                    logits = logits_of(self.model, inputs)
+                    logits = logits_of_one(self.model, inputs)
                 taps += [_general_tap(p, p) for p in self.general]
             else:
                 logits = self._vmap(inputs, examples, taps)
@@ -93,7 +107,7 @@ class Tracer:
 
         def forward(example: Inputs, own: list[Tensor], marker: Tensor) -> Tensor:
             with _Interceptor(self, taps, dict(zip(copies, own, strict=True)), marker):
-                return logits_of(self.model, example)[0]
+                return logits_of_one(self.model, example)[0]
 
         singles = tree_map_only(Tensor, lambda tensor: tensor[:, None], inputs)
         with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):  # fused attention has no vmap backward
@@ -157,7 +171,7 @@ class _Interceptor(TorchFunctionMode):
 
         def add(totals: Totals, gradients: Sequence[Tensor]) -> None:
             if arguments["input"]._version != version:
-                raise RuntimeError("The model changes a layer's input in place, so it has no gradient.")
+                raise ImmError("The model overwrites a layer's input in place, so it has no gradient.")
             rule.add(totals[weight], function, arguments, gradients)
             if bias is not None:
                 for gradient in gradients:
@@ -201,7 +215,7 @@ def _general_tap(parameter: Tensor, leaf: Tensor) -> Tap:
 
 def _leaves(output: Tensor) -> set[Tensor]:
     seen: set[Any] = {None}
-    pending: list[Any] = [output.grad_fn]
+    pending: list[Any] = [get_gradient_edge(output).node if output.requires_grad else None]
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

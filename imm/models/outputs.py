@@ -1,8 +1,8 @@
 """Calling any classifier the same way, whatever it takes and returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from imm.errors import ImmError
 Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
 
 
-def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
+def logits_of(model: Callable[..., Any], inputs: Inputs) -> Tensor:
     """The model's [examples, classes] logits; a mapping is passed as keyword arguments."""
     output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
     if hasattr(output, "logits"):
@@ -41,5 +41,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[model])  # some layers do more in `train` than set the flag
         for module, training in modes.items():
             module.training = training

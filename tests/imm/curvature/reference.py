@@ -5,8 +5,6 @@ import copy
 import torch
 from torch.utils._pytree import tree_map
 
-from imm.models.outputs import logits_of
-
 
 def loop_fisher(model, inputs, labels, estimator="exact", outputs=None):
     model = copy.deepcopy(model).double().eval().requires_grad_()
@@ -14,7 +12,8 @@ def loop_fisher(model, inputs, labels, estimator="exact", outputs=None):
     fisher = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     inputs = tree_map(lambda x: x.double() if x.is_floating_point() else x, inputs)
     for index, label in enumerate(labels.tolist()):
-        logits = logits_of(model, rows(inputs, index, index + 1))[0]
+        example = rows(inputs, index, index + 1)
+        logits = (model(**example).logits if isinstance(example, dict) else model(example)).flatten()
         columns = outputs or list(range(len(logits)))
         for column, log_p in zip(columns, logits[columns].log_softmax(0), strict=True):
             weight = log_p.exp().item() if estimator == "exact" else float(column == label)

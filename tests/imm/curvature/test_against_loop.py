@@ -1,5 +1,7 @@
 """Every model of the shared list against the float64 loop."""
 
+import copy
+
 import pytest
 import torch
 
@@ -26,3 +28,12 @@ def test_bfloat16(case):
     fisher = estimate_fisher(model, [(inputs, labels)], precision="bfloat16")
     assert {value.dtype for value in fisher.values()} == {torch.float32}
     assert relative_error(fisher, expected) < 1e-2
+
+
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="no GPU")
+def test_accelerator(case, monkeypatch):
+    device = torch.accelerator.current_accelerator()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, inputs, labels, expected = case
+    fisher = estimate_fisher(copy.deepcopy(model).to(device), [(inputs, labels)])
+    assert_same_fisher({name: value.cpu() for name, value in fisher.items()}, expected)

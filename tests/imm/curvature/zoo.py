@@ -72,7 +72,7 @@ def cnn():
 
 @case
 def resnet18():
-    return torchvision.models.resnet18(num_classes=CLASSES), torch.randn(3, 3, 32, 32)
+    return torchvision.models.resnet18(num_classes=CLASSES), torch.randn(8, 3, 32, 32)
 
 
 @case
@@ -304,6 +304,20 @@ class Scale(torch.autograd.Function):
 @case
 def custom_function():
     return trap(lambda m, x: Scale.apply(m.a(x), m.a.bias))
+
+
+@case
+def squeezes_its_batch():
+    class Squeeze(nn.Module):
+        def forward(self, x):
+            return x.squeeze()
+
+    return nn.Sequential(nn.Conv2d(2, N, 3), Squeeze(), nn.Linear(N, CLASSES)), torch.randn(N, 2, 3, 3)
+
+
+@case
+def many_classes():
+    return nn.Sequential(nn.Conv1d(2, 3, 2), nn.Flatten(), nn.Linear(12, 40)), torch.randn(N, 2, 5)
 
 
 @case
