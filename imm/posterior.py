@@ -16,6 +16,7 @@ from imm.errors import ImmError
 
 FORMAT_VERSION = 1
 GROUPS = ("mean", "fisher", "covariances", "moments", "variance")
+_INFER = ("<the last layer>",)
 
 
 class Tensors(Mapping[str, Tensor]):
@@ -62,7 +63,7 @@ class Posterior:
     """The diagonal covariance of a merge that was asked for it."""
     classes: Sequence[str] = ()
     """The name of each output."""
-    head: Sequence[str] = ()
+    head: Sequence[str] = _INFER
     """The tensors that have one row for each class. Defaults to the last layer with that many rows."""
     count: int = 0
     """The number of training examples, or 0 if unknown."""
@@ -86,7 +87,7 @@ class Posterior:
         put("classes", tuple(map(str, self.classes)))
         if len(set(self.classes)) != len(self.classes):
             raise ImmError(f"Class names must differ, but they are {', '.join(self.classes)}.")
-        put("head", tuple(self.head) or _last_layer(self.mean, len(self.classes)))
+        put("head", _last_layer(self.mean, len(self.classes)) if self.head is _INFER else tuple(self.head))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file. Equal posteriors give equal bytes."""
@@ -105,7 +106,7 @@ class Posterior:
     def load(cls, *paths: str | PathLike[str]) -> "Posterior":
         """Open a saved posterior lazily. Further files add to the first, and replace what it also holds."""
         groups: dict[str, dict[str, tuple[Path, str]]] = {group: {} for group in GROUPS}
-        described: dict[str, Any] = {}
+        described: dict[str, Any] = {"head": ()}
         for path in (Path(path).absolute() for path in paths):
             header, keys = _read_header(path)
             described |= {name: value for name, value in header.items() if value}

@@ -1,1 +1,45 @@
-"""The IMM pipeline."""
+"""The IMM pipeline: cached Prefect flows over an MLflow store."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Prefect, MLflow and the model hub read these on import, and otherwise send usage data.
+for _name, _value in {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # MLflow would retry a dead server in silence for four minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}.items():
+    os.environ.setdefault(_name, _value)
+
+if TYPE_CHECKING:
+    from imm_flows.flows.remerge import remerge as remerge
+    from imm_flows.flows.study import run_study as run_study
+    from imm_flows.prediction import predict as predict
+    from imm_flows.results.frames import load_results as load_results
+    from imm_flows.verification import verify as verify
+
+# Names load on first use, so that each command imports only what it needs.
+_MODULES = {
+    "run_study": "flows.study",
+    "remerge": "flows.remerge",
+    "verify": "verification",
+    "predict": "prediction",
+    "load_results": "results.frames",
+}
+__all__ = [*_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'imm_flows' has no attribute '{name}'")
+    return getattr(import_module(f"imm_flows.{_MODULES[name]}"), name)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from imm.errors import ImmError
 from imm.models.outputs import Inputs, evaluating, logits_of
 from imm.posterior import Posterior
 
@@ -62,6 +63,8 @@ def add_classes(
     """Grow the head by the classes that it lacks, and return all its classes. Known ones keep their rows."""
     grown = tuple(dict.fromkeys([*classes, *new]))
     if len(grown) > len(classes):
+        if not head:
+            raise ImmError("The model does not end in a linear layer, so it cannot grow. Use a fixed head.")
         resize_head(model, head, len(classes))
         resize_head(model, head, len(grown))
     return grown

@@ -23,6 +23,10 @@ Progress = Callable[[int, int, float], None]
 """Called every few steps with the steps done, the steps planned and the mean loss since the last call."""
 
 
+class DivergedError(ImmError):
+    """The loss or the weights turned NaN or infinite."""
+
+
 class Penalty(Protocol):
     def add_gradient(self) -> None:
         """Add the penalty's gradient to the parameters' gradients."""
@@ -111,7 +115,7 @@ def _training_mode(model: nn.Module, settings: Training) -> Iterator[bool]:
 
 def _diverged(epoch: int, settings: Training, penalties: Sequence[Penalty]) -> ImmError:
     also = " or the penalty's strength" if penalties else ""
-    return ImmError(
+    return DivergedError(
         f"The loss diverged to NaN or infinity in epoch {epoch + 1}. "
         f"Lower learning_rate (now {settings.learning_rate:g}){also}."
     )

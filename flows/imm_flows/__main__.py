@@ -1,0 +1,3 @@
+from imm_flows.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""The `imm` command. Each command imports what it needs only when it runs, so that help is instant."""
+
+import signal
+import sys
+
+import click
+
+from imm.errors import ImmError
+from imm_flows.cli import stored, studies
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="imm")
+def imm() -> None:
+    """Teach a neural network new tasks without the old data, and without forgetting.
+
+    Start with `imm run digits`. Results are kept in the folder IMM_HOME, or on the servers that
+    MLFLOW_TRACKING_URI and PREFECT_API_URL name.
+    """
+
+
+for _module in (studies, stored):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            imm.add_command(_command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        imm(prog_name="imm")
+    except (ImmError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(1)

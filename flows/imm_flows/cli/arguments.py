@@ -1,0 +1,30 @@
+"""Kinds of argument that several commands take."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+def comma_list(convert: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+        try:
+            return None if text is None else [convert(part) for part in text.split(",")]
+        except ValueError:
+            raise click.BadParameter(f"expected numbers between commas, not '{text}'") from None
+
+    return parse
+
+
+def output_file(context: click.Context, parameter: click.Parameter, text: str | None) -> Path | None:
+    """Refuse a file that cannot be written before the work, not after it."""
+    if text is None:
+        return None
+    path = Path(text).expanduser().absolute()
+    if path.is_dir():
+        raise click.BadParameter(f"{text} is a folder")
+    if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise click.BadParameter(f"the folder {path.parent} does not exist or cannot be written")
+    return path

@@ -1,0 +1,117 @@
+"""Commands that read what is stored."""
+
+import os
+import time
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from imm_flows.cli.arguments import output_file
+
+
+@click.command()
+@click.argument("run_id")
+def verify(run_id: str) -> None:
+    """Recompute a stored merge without data. Exits 0 only if it agrees."""
+    from imm_flows import verification
+
+    verdict = verification.verify(run_id)
+    if not verdict.recomputed:
+        click.echo("This run has no merge to recompute. Its artifacts match their SHA-256.")
+        return
+    error = verdict.largest_error
+    how = f"to {error:.1e} (the tolerance is {verification.TOLERANCE:.0e})" if error else "bit for bit"
+    steps = f"{verdict.recomputed} steps agree" if verdict.recomputed > 1 else "the merge agrees"
+    click.echo(f"Verified: {steps} {how}, and {len(verdict.checked)} runs' artifacts match their SHA-256.")
+
+
+@click.command()
+@click.argument("study", required=False)
+@click.option(
+    "--limit", default=100, type=click.IntRange(1), show_default=True, help="List this many at most."
+)
+def runs(study: str | None, limit: int) -> None:
+    """List the newest results with their run ids, of one study or of all."""
+    from imm_flows.cli.tables import print_table
+    from imm_flows.results.frames import RESULTS, describe, experiments
+    from imm_flows.store.records import STEPS_EXPERIMENT
+    from imm_flows.store.store import Store
+
+    with Store() as store:
+        ids = [one.experiment_id for one in experiments(store, study) if one.name != STEPS_EXPERIMENT]
+        found = list(islice(store.search(ids, RESULTS, limit + 1), limit + 1))
+    if not found:
+        click.echo("No results yet. `imm run digits` makes some.")
+        return
+    rows = [
+        (
+            run.info.run_id,
+            describe(run)["study"],
+            run.info.run_name,
+            f"{100 * run.data.metrics['accuracy']:.2f}" if "accuracy" in run.data.metrics else "",
+            f"{datetime.fromtimestamp(run.info.start_time / 1000):%Y-%m-%d %H:%M}",
+        )
+        for run in reversed(found[:limit])
+    ]
+    print_table(["run id", "study", "method", "accuracy %", "made"], rows)
+    if len(found) > limit:
+        click.echo(f"These are the newest {limit}; --limit shows more.")
+
+
+@click.command()
+@click.argument("model")
+@click.argument("inputs", metavar="INPUT")
+@click.option("--task", type=int, help="The task, from 1, for a model with a head for each.")
+@click.option("--csv", callback=output_file, metavar="FILE", help="Write the predictions here instead.")
+def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None:
+    """Name the class of an image, a folder of images or a table's rows.
+
+    MODEL is a run id. If its model is your own code, that code is imported.
+    """
+    from imm_flows import prediction
+    from imm_flows.cli.tables import printable
+    from imm_flows.results.frames import write_csv
+
+    if csv and csv.exists() and Path(inputs).exists() and csv.samefile(inputs):
+        raise click.BadParameter("it would overwrite the input", param_hint="--csv")
+    frame = prediction.predict(model, inputs, task)
+    if csv:
+        write_csv(frame, csv)
+        click.echo(f"Wrote {len(frame)} predictions to {csv}.")
+    else:
+        rows = frame.itertuples(index=False)
+        click.echo(
+            "\n".join(f"{printable(item)}\t{printable(name)}\t{chance:.3f}" for item, name, chance in rows)
+        )
+
+
+@click.command()
+@click.option("--port", default=5000, type=click.IntRange(0, 65535), show_default=True, help="MLflow's port.")
+@click.option(
+    "--prefect-port", default=4200, type=click.IntRange(0, 65535), show_default=True, help="Prefect's."
+)
+def ui(port: int, prefect_port: int) -> None:
+    """Serve the MLflow and Prefect UIs on loopback, until Ctrl-C."""
+    from imm_flows.servers.embedded import mlflow_server, prefect_server
+    from imm_flows.servers.links import results_page
+    from imm_flows.store.records import without_credentials
+
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        servers = []
+        if not (tracking := os.environ.get("MLFLOW_TRACKING_URI", "")).startswith("http"):
+            servers.append(stack.enter_context(mlflow_server(port)))
+            tracking = servers[-1].url
+        click.echo(f"MLflow:  {results_page(without_credentials(tracking))}")
+        if not (api := os.environ.get("PREFECT_API_URL")):
+            servers.append(stack.enter_context(prefect_server(prefect_port, ui=True)))
+            api = servers[-1].url
+        click.echo(f"Prefect: {without_credentials(api).removesuffix('/api')}/runs")
+        if servers:
+            click.echo("Press Ctrl-C to stop.")
+        while servers:
+            time.sleep(1)
+            for server in servers:
+                server.check()

@@ -1,0 +1,111 @@
+"""Commands that run studies and merges."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+from imm_flows.cli.arguments import comma_list, output_file
+
+
+@click.command()
+@click.argument("study")
+@click.option("--seeds", callback=comma_list(int), metavar="0,1,2", help="Use these seeds instead.")
+@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Such as training.epochs=3.")
+@click.option("--csv", callback=output_file, metavar="FILE", help="Write each seed's and task's accuracy.")
+def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Path | None) -> None:
+    """Run a study, computing only what is not stored.
+
+    STUDY is a YAML file or a preset's name; `imm init` lists the presets.
+    """
+    from imm_flows.config.presets import study_path
+
+    path = str(study_path(study))
+    _keep_prefect_in_workspace()
+    from imm_flows.config.sweeps import read_study
+
+    name = read_study(path, seeds, overrides)[0].study.name
+    from imm_flows.cli.tables import print_table, printable
+    from imm_flows.flows.study import run_study
+    from imm_flows.results.frames import summary, write_csv
+
+    frame = run_study(path, seeds, list(overrides))
+    if csv:
+        write_csv(frame, csv)
+    table, count = summary(frame), frame["seed"].nunique()
+    over = f"mean ± deviation over {count} seeds" if count > 1 else "1 seed"
+    click.echo(f"\n{printable(name)}: {frame['task'].max()} tasks, {frame['scenario'][0]}, {over}\n")
+    print_table(list(table), table.itertuples(index=False))
+    click.echo(f"\nComputed: {_counts(frame.attrs['computed'])}.\nCached: {_counts(frame.attrs['cached'])}.")
+    click.echo("`imm ui` opens these runs in a browser, and `imm runs` lists their ids.")
+
+
+@click.command()
+@click.argument("preset", required=False)
+def init(preset: str | None) -> None:
+    """Print a preset as a commented file to edit, or list the presets."""
+    from imm_flows.config.presets import PRESETS, preset_path
+
+    if preset:
+        click.echo(preset_path(preset).read_text("utf-8"), nl=False)
+        return
+    for name, path in PRESETS.items():
+        click.echo(f"{name:20}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}")
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, metavar="RUN_ID | FILE...")
+@click.option("--method", help="mean, mode, cov, task-arithmetic, ties or magmax. Default: the run's own.")
+@click.option(
+    "--alpha", callback=comma_list(float), metavar="A,B,...", help="Each task's weight, or the last's."
+)
+@click.option("--tasks", callback=comma_list(int), metavar="1,3", help="Merge only these tasks.")
+@click.option("--scale", type=click.FloatRange(0, min_open=True), help="Multiplies a merged task vector.")
+@click.option("--out", callback=output_file, metavar="FILE", help="Write the state dict as safetensors.")
+@click.option(
+    "--run-code", is_flag=True, help="Import the model or Dataset code that the run names, to evaluate."
+)
+def merge(
+    sources: tuple[str, ...],
+    method: str | None,
+    alpha: list[float] | None,
+    tasks: list[int] | None,
+    scale: float | None,
+    out: Path | None,
+    run_code: bool,
+) -> None:
+    """Merge a run's stored posteriors again, or files from Posterior.save. Needs no data."""
+    _keep_prefect_in_workspace()
+    from imm_flows.cli.tables import print_table
+    from imm_flows.flows.remerge import are_files, merge_step, remerge
+    from imm_flows.steps.result import stored_result
+    from imm_flows.store.store import Store
+
+    weights = alpha[0] if alpha and len(alpha) == 1 else alpha
+    if not are_files(sources):
+        # Refuse a bad request before waiting for Prefect to start.
+        with Store() as store:
+            merge_step(stored_result(store, sources[0]), method, weights, tasks, scale)
+    frame = remerge(list(sources), method, weights, tasks, scale, out and str(out), run_code)
+    click.echo(f"Merged with α = {', '.join(f'{one:.3g}' for one in frame.attrs['alpha'])}.")
+    if reason := frame.attrs["not_evaluated"]:
+        click.echo(f"Could not evaluate: {reason.rstrip('.')}.")
+    else:
+        rows = [*zip(frame["task"], frame["accuracy"], strict=True), ("mean", frame["accuracy"].mean())]
+        print_table(["task", "accuracy %"], [(task, f"{100 * accuracy:.2f}") for task, accuracy in rows])
+    if out:
+        click.echo(f"Wrote {out}.")
+    click.echo(f"Run id: {frame.attrs['run_id']}")
+
+
+def _keep_prefect_in_workspace() -> None:
+    """Prefect fixes its home on import. Without a server of the user's, their profiles play no part."""
+    from imm_flows.store.workspace import Workspace
+
+    if not os.environ.get("PREFECT_API_URL"):
+        os.environ["PREFECT_HOME"] = str(Workspace.current().folder("prefect"))
+
+
+def _counts(steps: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in steps.items() if kind != "study") or "nothing"

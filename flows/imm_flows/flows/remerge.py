@@ -1,0 +1,153 @@
+"""The flow that merges stored posteriors again."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from imm.errors import ImmError
+from imm.hardware import pick_device
+from imm.merging.alpha import Alpha, mixing_weights
+from imm.merging.methods import METHODS
+from imm.posterior import write_tensors
+from imm_flows.flows.hosting import hosted_flow
+from imm_flows.results.frames import results_frame
+from imm_flows.steps.data import forget_data
+from imm_flows.steps.evaluate import Evaluate
+from imm_flows.steps.merge import Import, Merge
+from imm_flows.steps.result import Result, stored_result
+from imm_flows.steps.runner import Runner
+from imm_flows.steps.start import File
+from imm_flows.steps.work import open_posterior
+from imm_flows.store.records import Ref, Source
+from imm_flows.store.store import Store, UnreachableError
+
+FILES_EXPERIMENT = "merged-files"
+
+
+@hosted_flow("imm-merge")
+def remerge(
+    source: str | list[str],
+    method: str | None = None,
+    alpha: list[float] | float | None = None,
+    tasks: list[int] | None = None,
+    scale: float | None = None,
+    out: str | None = None,
+    run_code: bool = False,
+) -> pd.DataFrame:
+    """Merge a stored run's posteriors, or saved posterior files, and evaluate if the data is at hand.
+
+    `tasks` picks some of them, numbered from 1. `out` gets the merged state dict. A run may name the user's
+    own model or Dataset code, which is imported only with `run_code`. `attrs` has the new `run_id`, and
+    under `not_evaluated` the reason if there are no accuracies.
+    """
+    sources = [str(one) for one in ([source] if isinstance(source, str | Path) else source)]
+    with Store() as store:
+        run = Runner(store, pick_device())
+        stored = _imported(run, sources) if are_files(sources) else stored_result(store, sources[0])
+        step = merge_step(stored, method, alpha, tasks, scale)
+        with run.trail() as trail:
+            weights = (run(step).ref,)
+            if out:
+                _export(store, weights, Path(out))
+            try:
+                evaluations, reason = (_evaluate(run, stored, weights, run_code),), None
+            except UnreachableError:
+                raise
+            except ImmError as error:
+                evaluations, reason = (), str(error)
+            finally:
+                forget_data()
+            steps = (*(ref for source in step.inputs for ref in source), *(one.ref for one in trail.values()))
+        subset = f"tasks={','.join(map(str, tasks))}" if tasks else ""
+        changes = {
+            "merge": step.method,
+            "alpha": step.alpha,
+            "tuned": stored.tuned and (step.alpha == stored.alpha or "tuned_strength" in stored.settings),
+            "variant": ", ".join(
+                filter(None, [stored.variant.partition("re-merged")[0].rstrip(", "), "re-merged", subset])
+            ),
+            "weights": weights,
+            "evaluations": evaluations,
+            "sweep": None,
+            "steps": steps,
+        }
+        result = run(stored.model_copy(update=changes).named())
+        frame = results_frame(store, stored.study, [result.ref.run_id])
+    frame.attrs = {"run_id": result.ref.run_id, "alpha": step.alpha, "not_evaluated": reason}
+    return frame
+
+
+def are_files(sources: Sequence[str]) -> bool:
+    return len(sources) > 1 or Path(sources[0]).is_file() or sources[0].endswith(".safetensors")
+
+
+def merge_step(
+    stored: Result, method: str | None, alpha: Alpha, tasks: Sequence[int] | None, scale: float | None
+) -> Merge:
+    """The merge that is asked for. What is not given stays as the stored run had it."""
+    if not stored.posteriors:
+        raise ImmError(
+            f"{stored.learner} does not leave weights for each task, so there is nothing to merge."
+        )
+    method = method or (stored.merge if stored.merge in METHODS else "mode")
+    if method not in METHODS:
+        raise ImmError(f"Unknown merge method '{method}'. Choose from {', '.join(METHODS)}.")
+    chosen, count = METHODS[method], len(stored.posteriors)
+    if tasks and (len(set(tasks)) < len(tasks) or not all(1 <= task <= count for task in tasks)):
+        raise ImmError(f"Tasks are numbered from 1 to {count}, each at most once, not {list(tasks)}.")
+    if alpha is None and not tasks and len(stored.alpha) == count:
+        alpha = stored.alpha
+    kinds = ("start", "train", "import", *chosen.needs)
+    inputs = [
+        tuple(ref for ref in stored.posteriors[task - 1] if ref.kind in kinds)
+        for task in tasks or range(1, count + 1)
+    ]
+    for need in chosen.needs:
+        if not all(any(ref.kind in (need, "import") for ref in source) for source in inputs):
+            raise ImmError(
+                f"That run stored no {need}, which {method} needs. Run its study with {method} in `merges`."
+            )
+    if chosen.from_base and not stored.start:
+        raise ImmError(
+            f"{method} needs the starting weights, which files lack. Use imm.merge(..., base=...)."
+        )
+    return Merge(
+        label=f"merge {stored.learner} → {method}",
+        inputs=tuple(inputs),
+        method=method,
+        alpha=tuple(mixing_weights(alpha, len(inputs))),
+        base=stored.start if chosen.from_base else (),
+        scale=(scale or stored.settings.get("scale")) if chosen.from_base else None,
+    )
+
+
+def _imported(run: Runner, paths: Sequence[str]) -> Result:
+    files = [File.at(Path(path)) for path in paths]
+    posteriors = tuple((run(Import(label=f"import {file.path.name}", file=file)).ref,) for file in files)
+    return Result(study=FILES_EXPERIMENT, learner="files", merge="mode", weights=(), posteriors=posteriors)
+
+
+def _evaluate(run: Runner, stored: Result, weights: Source, run_code: bool) -> Ref:
+    if stored.network is None:
+        raise ImmError("saved posteriors name no model and no data")
+    if not run_code and (stored.network.is_users_code or stored.test[0].data.is_users_code):
+        raise ImmError("it would import the Python code that the run names; allow that with --run-code")
+    step = Evaluate(
+        label=f"evaluate {stored.learner}",
+        network=stored.network,
+        splits=stored.test,
+        task_identity=stored.task_identity,
+        weights=weights,
+    )
+    return run(step).ref
+
+
+def _export(store: Store, weights: Source, path: Path) -> None:
+    posterior = open_posterior(store, weights)
+    about = {"classes": posterior.classes, **posterior.details}
+    state = {
+        name: tensor.clone() if name in posterior.tied else tensor for name, tensor in posterior.mean.items()
+    }
+    write_tensors(state, path, {"imm.model": json.dumps(about)})

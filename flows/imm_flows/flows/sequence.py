@@ -1,0 +1,238 @@
+"""One seed's pass through a study's tasks: the steps that each stage is made of."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from imm.hardware import Precision, pick_precision
+from imm.merging.alpha import Alpha, mixing_weights
+from imm.merging.methods import METHODS
+from imm.models.catalogue import own_preprocessing
+from imm.seeds import derive_seed
+from imm.training.learners import LEARNERS
+from imm_flows.config.study import Study
+from imm_flows.steps.data import Data, Split
+from imm_flows.steps.evaluate import Evaluate, SweepAlpha
+from imm_flows.steps.merge import Merge
+from imm_flows.steps.network import Network
+from imm_flows.steps.runner import Runner
+from imm_flows.steps.start import File, Start
+from imm_flows.steps.statistics import Fisher
+from imm_flows.steps.train import Train
+from imm_flows.store.records import Record, Source
+
+STATISTICS = ("fisher",)
+
+
+class Setting:
+    """A study's data and network, described so that steps can refer to them. Reads the data once."""
+
+    def __init__(self, study: Study) -> None:
+        model = study.model
+        images = own_preprocessing(model.name) if model.pretrained else None
+        self.data = Data(tasks=study.tasks, images=images and images.to_json())
+        self.task_identity = model.head == "per-task"
+        self.train = self.data.splits("train", self.task_identity)
+        self.validation = self.data.splits("validation", self.task_identity)
+        self.test = self.data.splits("test", self.task_identity)
+        sequence = self.data.sequence()
+        self.preprocessing = sequence.preprocessing.to_json()
+        self.input_shape = sequence.input_shape
+        self.checkpoint = File.at(model.checkpoint) if model.checkpoint else None
+        if model.head == "fixed":
+            self.first_classes = sequence.classes
+        elif study.independent:
+            self.first_classes = tuple(dict.fromkeys(name for split in self.train for name in split.classes))
+        else:
+            self.first_classes = () if model.start == "earlier-task" else self.train[0].classes
+        outputs = len(model.classes or self.first_classes or self.train[0].classes)
+        self.network = Network.describe(model, self.input_shape, outputs)
+
+    @property
+    def scenario(self) -> str:
+        if self.task_identity:
+            return "task-incremental"
+        same = len({frozenset(split.classes) for split in self.train}) == 1
+        return "domain-incremental" if same else "class-incremental"
+
+
+class Stages:
+    """The steps of one learner and seed. Asking for a step twice runs it once."""
+
+    def __init__(self, run: Runner, study: Study, setting: Setting, learner: str, seed: int) -> None:
+        self.run, self.study, self.setting, self.learner, self.seed = run, study, setting, learner, seed
+        self.precision: Precision = pick_precision(study.training.precision, run.device)
+        self.own_softmax = setting.task_identity or study.model.softmax == "own"
+        self.network = setting.network
+        if LEARNERS[learner].own_model:
+            own = study.model.model_copy(update={"name": learner})
+            self.network = Network.describe(own, setting.input_shape, 0)
+
+    @cached_property
+    def start(self) -> Record:
+        model, setting = self.study.model, self.setting
+        kept: tuple[str, ...] | None = None
+        if model.start == "first-task":
+            prefix = f"{setting.train[0].name}/" if setting.task_identity else ""
+            kept = tuple(prefix + name for name in model.classes) or setting.train[0].classes
+        elif model.start == "earlier-task" or model.classes:
+            kept = model.classes
+        step = Start(
+            label=f"start · seed {self.seed}",
+            network=self.network,
+            checkpoint=setting.checkpoint,
+            sample=setting.train[0],
+            preprocessing=setting.preprocessing,
+            kept=kept,
+            classes=setting.first_classes,
+            seed=self.seed,
+        )
+        return self.run(step)
+
+    @property
+    def original(self) -> Source:
+        """The starting network, if it counts as a task before the first."""
+        return (self.start.ref,) if self.study.model.start == "earlier-task" else ()
+
+    @cached_property
+    def weights(self) -> list[Source]:
+        """The learner's own weights after each task."""
+        needs = LEARNERS[self.learner].needs
+        trained: list[Source] = []
+        earlier = [self._original_posterior(needs)] if self.original and needs else []
+        for task, split in enumerate(self.setting.train):
+            previous = trained[-1] if trained and not self.study.independent else (self.start.ref,)
+            if task == 0 and self.study.model.start == "first-task":
+                trained.append(previous)
+            else:
+                trained.append(self.train(previous, [task], earlier))
+            if needs and split is not self.setting.train[-1]:
+                earlier.append(self.posterior(trained[-1], task, needs))
+        return trained
+
+    def train(self, start: Source, tasks: Sequence[int], earlier: Sequence[Source] = ()) -> Source:
+        study, setting, learner = self.study, self.setting, self.learner
+        first = tasks[0] == 0 and not self.original
+        # There is nothing to transfer from yet, so all these learners share their first task.
+        if first and learner != "joint" and not LEARNERS[learner].own_model and not study.independent:
+            learner = "weight"
+        training = replace(study.training, precision=self.precision)
+        if (first or study.independent) and not study.model.is_trained:
+            training = replace(training, batch_norm="match")
+        step = Train(
+            label=f"train {learner} · {self._names(tasks)}",
+            network=self.network,
+            start=start,
+            train=tuple(setting.train[task] for task in tasks),
+            validation=tuple(setting.validation[task] for task in tasks),
+            learner=learner,
+            options=LEARNERS[learner].options(study.transfer),
+            training=training,
+            own_softmax=setting.task_identity if len(tasks) > 1 else self.own_softmax,
+            seed=derive_seed(self.seed, tasks[0]),
+            earlier_classes=() if study.independent else self._earlier_classes(tasks[0]),
+            earlier=tuple(earlier),
+        )
+        return (self.run(step).ref,)
+
+    def _earlier_classes(self, task: int) -> tuple[tuple[str, ...], ...]:
+        groups = [split.classes for split in self.setting.train[:task]]
+        if self.original:
+            groups.insert(0, self._original_classes)
+        if self.setting.task_identity or not groups:
+            return tuple(groups)
+        return (tuple(dict.fromkeys(name for group in groups for name in group)),)
+
+    @property
+    def _original_classes(self) -> tuple[str, ...]:
+        named = self.study.model.classes
+        return named or tuple(name for name in self.start.values["classes"] if name.startswith("start/"))
+
+    def posteriors(self, needs: Sequence[str] = STATISTICS) -> list[Source]:
+        """Each task's weights with these statistics, after the starting network's if that is a task."""
+        own = [self.posterior(weights, task, needs) for task, weights in enumerate(self.weights)]
+        return [self._original_posterior(needs), *own] if self.original else own
+
+    def posterior(self, weights: Source, task: int, needs: Sequence[str]) -> Source:
+        softmax = self.setting.train[task].classes if self.own_softmax else None
+        return (*weights, *(self._measure(need, weights, task, softmax).ref for need in needs))
+
+    def _original_posterior(self, needs: Sequence[str]) -> Source:
+        """Its data is gone, so it is measured on the first task's inputs, with its own predictions as labels."""
+        measured = (self._measure(need, self.original, 0, self._original_classes) for need in needs)
+        return (*self.original, *(record.ref for record in measured))
+
+    def _measure(self, statistic: str, weights: Source, task: int, softmax: tuple[str, ...] | None) -> Record:
+        statistics, setting = self.study.statistics, self.setting
+        seen = {
+            *self.start.values["classes"],
+            *(name for split in setting.train[: task + 1] for name in split.classes),
+        }
+        if weights == self.original and statistics.estimator == "empirical":
+            statistics = statistics.model_copy(update={"estimator": "auto"})
+        step = Fisher(
+            label=f"fisher {self.learner} · {self._names([task])}",
+            network=self.network,
+            weights=weights,
+            split=setting.train[task],
+            examples=statistics.examples,
+            seed=derive_seed(self.seed, task, "statistics"),
+            estimator=statistics.estimator_for(len(softmax or seen)),
+            softmax=softmax,
+            precision=self.precision,
+        )
+        return self.run(step)
+
+    def merge_inputs(self, method: str, task: int) -> list[Source]:
+        """What a merge reads after this task."""
+        return self.posteriors(METHODS[method].needs)[: task + 1 + bool(self.original)]
+
+    def merge(self, method: str, task: int, alpha: Alpha) -> tuple[Source, tuple[float, ...]]:
+        """The merge of all tasks up to this one, and its mixing weights."""
+        inputs = self.merge_inputs(method, task)
+        if isinstance(alpha, Sequence):
+            alpha = alpha[: len(inputs)] if any(alpha[: len(inputs)]) else None
+        weights = tuple(mixing_weights(alpha, len(inputs)))
+        if len(inputs) == 1:
+            return self.weights[0], weights
+        step = Merge(
+            label=f"merge {self.learner} → {method} · {self._names([task])}",
+            inputs=tuple(inputs),
+            method=method,
+            alpha=weights,
+            base=self._base(method),
+            scale=self.study.scale if METHODS[method].from_base else None,
+        )
+        return (self.run(step).ref,), weights
+
+    def sweep(self, method: str, task: int, alphas: Sequence[float]) -> Record:
+        step = SweepAlpha(
+            label=f"sweep α of {self.learner} → {method} · {self._names([task])}",
+            network=self.network,
+            splits=self.setting.validation[: task + 1],
+            task_identity=self.setting.task_identity,
+            inputs=tuple(self.merge_inputs(method, task)),
+            method=method,
+            alphas=tuple(alphas),
+            base=self._base(method),
+            scale=self.study.scale if METHODS[method].from_base else None,
+        )
+        return self.run(step)
+
+    def _base(self, method: str) -> Source:
+        return (self.start.ref,) if METHODS[method].from_base else ()
+
+    def evaluate(self, weights: Source, splits: Sequence[Split]) -> Record:
+        step = Evaluate(
+            label=f"evaluate {self.learner} · {self._names([len(splits) - 1])}",
+            network=self.network,
+            splits=tuple(splits),
+            task_identity=self.setting.task_identity,
+            weights=weights,
+            original=self.original,
+        )
+        return self.run(step)
+
+    def _names(self, tasks: Sequence[int]) -> str:
+        which = self.setting.train[tasks[0]].name if len(tasks) == 1 else f"{len(tasks)} tasks"
+        return f"{which} · seed {self.seed}"

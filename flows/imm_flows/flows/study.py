@@ -1,0 +1,51 @@
+"""The flow that runs a study."""
+
+from datetime import UTC, datetime
+
+import pandas as pd
+from prefect.artifacts import create_table_artifact
+
+from imm.hardware import pick_device
+from imm_flows.config.sweeps import read_study
+from imm_flows.flows.hosting import hosted_flow
+from imm_flows.flows.rows import Rows
+from imm_flows.flows.sequence import Setting
+from imm_flows.results.frames import results_frame, summary
+from imm_flows.steps.data import forget_data
+from imm_flows.steps.result import StudyRun
+from imm_flows.steps.runner import Runner
+from imm_flows.store.records import LATEST_TAG
+from imm_flows.store.store import Store
+
+
+@hosted_flow("imm-study")
+def run_study(study: str, seeds: list[int] | None = None, overrides: list[str] | None = None) -> pd.DataFrame:
+    """Run a preset or a study file, computing only the steps that are not stored.
+
+    Returns a row for each seed, learner, merge and task. `attrs` counts the `computed` and `cached` steps.
+    """
+    variants = read_study(study, seeds, overrides or ())
+    first = variants[0].study
+    device = pick_device(first.device)
+    try:
+        settings = {one.study.tasks: Setting(one.study) for one in variants}
+        with Store() as store:
+            run = Runner(store, device)
+            results = {
+                record.ref.run_id: record.ref
+                for seed in first.seeds
+                for variant in variants
+                for learner in first.learners
+                for record in Rows(run, variant, settings[variant.study.tasks], learner, seed)
+            }
+            latest = run(
+                StudyRun(label=f"study {first.name}", study=first.name, results=tuple(results.values()))
+            )
+            stamp = f"{datetime.now(UTC).isoformat()} {latest.ref.run_id}"
+            store.client.set_experiment_tag(store.experiment(first.name), LATEST_TAG, stamp)
+            frame = results_frame(store, first.name, list(results))
+    finally:
+        forget_data()
+    frame.attrs = {"computed": dict(run.computed), "cached": dict(run.cached)}
+    create_table_artifact(summary(frame).to_dict("list"), description="Test accuracy in %, over seeds")
+    return frame

@@ -1,0 +1,32 @@
+# MNIST digits 0-4, then 5-9, with the IMM paper's recipe (Lee et al. 2017).
+# Run it with `imm run FILE`. MNIST is read from IMM_DATA_DIR, or downloaded.
+
+tasks:
+  source: mnist
+  split: [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+  validation: 0.0833      # 5,000 of the 60,000 training images, for tuning α
+
+model:
+  name: mlp
+  options: {hidden: [800, 800], input_dropout: 0.2, dropout: 0.5, init_std: 0.1}
+  head: fixed             # one shared output layer, with all ten outputs from the start
+
+training:
+  epochs: 10
+  batch_size: 50
+  optimizer: sgd
+  learning_rate: 0.1
+
+learners: [weight, l2, drop, l2+drop]
+transfer:
+  l2: 0.001              # λ of L2 transfer
+  drop: 0.5               # p of drop transfer
+
+statistics:
+  estimator: exact
+  examples: null          # the Fisher of every training example
+
+merges: [none, mean, mode]
+alpha: equal
+tune: [alpha]             # adds rows whose α is chosen on all tasks' validation data
+seeds: [0, 1, 2, 3, 4]

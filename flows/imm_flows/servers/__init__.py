@@ -1,0 +1,1 @@
+"""Servers that the pipeline starts on loopback."""

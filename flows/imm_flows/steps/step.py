@@ -1,0 +1,62 @@
+"""A step: a frozen description of one computation, whose key decides whether it is reused."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from imm_flows.steps.code import code_digest
+from imm_flows.store.records import STEPS_EXPERIMENT, Ref, json_digest
+
+if TYPE_CHECKING:
+    from imm_flows.steps.work import Work
+
+Values = dict[str, Any]
+
+
+class Step(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    kind: ClassVar[str]
+    label: str = ""
+    """Names the run. Not part of the key."""
+
+    def compute(self, work: "Work") -> Values:
+        """Save any tensors with `work.save`, and return what else was found."""
+        raise NotImplementedError
+
+    def code(self) -> tuple[str, ...]:
+        """The modules that compute this step, apart from the library modules that they import."""
+        return (type(self).__module__,)
+
+    def key(self) -> str:
+        settings = self.model_dump(mode="json", exclude={"label"}, context="key")
+        return json_digest([self.kind, settings, code_digest(self.code())])
+
+    def experiment(self) -> str:
+        return STEPS_EXPERIMENT
+
+    def params(self) -> Mapping[str, object]:
+        """The settings as MLflow shows them."""
+        return dict(_flattened("", self.model_dump(mode="json", exclude={"label"})))
+
+
+def refs_in(settings: object) -> Iterator[Ref]:
+    """Every step that a step's stored settings refer to."""
+    if isinstance(settings, Mapping) and settings.keys() == Ref.model_fields.keys():
+        yield Ref(**settings)
+    elif isinstance(settings, Mapping | list):
+        for part in settings.values() if isinstance(settings, Mapping) else settings:
+            yield from refs_in(part)
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, list) and (refs := list(refs_in(value))):
+        yield name, " ".join(ref.run_id for ref in refs)
+    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+        yield name, ", ".join(f"{split['name']} ({split['digest'][:12]})" for split in value)
+    elif isinstance(value, Mapping) and name.count(".") < 1 and not name.endswith("options"):
+        for key, part in value.items():
+            yield from _flattened(f"{name}.{key}".lstrip("."), part)
+    elif value not in (None, [], {}):
+        yield name, value

@@ -1,0 +1,40 @@
+"""What a step can use while it computes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from imm.posterior import Posterior
+from imm_flows.display import Bar
+from imm_flows.steps.network import Network
+from imm_flows.store.records import TENSORS_FILE, Record, Ref, Source
+from imm_flows.store.store import Store
+from imm_flows.store.writer import RunWriter
+
+
+@dataclass(frozen=True)
+class Work:
+    store: Store
+    run: RunWriter
+    device: torch.device
+    bar: Bar
+    known: Mapping[str, Record]
+    """The steps of this flow run so far, by run id."""
+
+    def record(self, ref: Ref) -> Record:
+        return self.known.get(ref.run_id) or self.store.follow(ref)
+
+    def load(self, source: Source) -> Posterior:
+        return open_posterior(self.store, source)
+
+    def model(self, network: Network, posterior: Posterior) -> nn.Module:
+        return network.holding(posterior).to(self.device)
+
+    def save(self, posterior: Posterior) -> None:
+        posterior.save(self.run.folder / TENSORS_FILE)
+
+
+def open_posterior(store: Store, source: Source) -> Posterior:
+    return Posterior.load(*map(store.tensors, source))

@@ -1,0 +1,72 @@
+"""What the store keeps for one step. mlflow/README.md describes the layout."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
+
+FORMAT_VERSION = 1
+STEPS_EXPERIMENT = "imm-steps"
+RECORD_FILE = "record.json"
+TENSORS_FILE = "posterior.safetensors"
+
+FORMAT_TAG = "imm.format"
+KIND_TAG = "imm.kind"
+KEY_TAG = "imm.key"
+DIGEST_TAG = "imm.digest"
+FILE_TAG = "imm.sha256."
+LATEST_TAG = "imm.latest"
+
+
+class Content(BaseModel):
+    """Says where something is, but enters a step's key by its digest alone."""
+
+    model_config = ConfigDict(frozen=True)
+
+    digest: str
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, default: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        return self.digest if info.context == "key" else default(self)
+
+
+class Ref(Content):
+    """A finished step. Its digest is that of its tensors, or of its values if it has no tensors."""
+
+    run_id: str
+    kind: str
+
+
+Source = tuple[Ref, ...]
+"""The steps whose tensors make up one posterior, such as weights and their Fisher."""
+
+
+@dataclass(frozen=True)
+class Record:
+    ref: Ref
+    name: str
+    step: Mapping[str, Any]
+    """The step's settings and inputs."""
+    values: Mapping[str, Any]
+    """What it found, apart from tensors."""
+    seconds: float
+    size: int
+    """The bytes of its tensors."""
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,215 @@
+"""Finding and reading stored steps."""
+
+import itertools
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
+from requests import RequestException
+from sqlalchemy.exc import OperationalError
+
+from imm.errors import ImmError
+from imm_flows.store.records import (
+    DIGEST_TAG,
+    FILE_TAG,
+    FORMAT_TAG,
+    FORMAT_VERSION,
+    KEY_TAG,
+    KIND_TAG,
+    RECORD_FILE,
+    STEPS_EXPERIMENT,
+    TENSORS_FILE,
+    Record,
+    Ref,
+    file_digest,
+    without_credentials,
+)
+from imm_flows.store.workspace import Workspace
+
+
+class DamagedError(ImmError):
+    """A stored artifact is missing, or does not match its digest."""
+
+
+class UnreachableError(ImmError):
+    """The tracking store does not answer. Trying again may help."""
+
+
+class Store:
+    def __init__(self) -> None:
+        self.workspace = Workspace.current()
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or self.workspace.tracking_uri()
+        self.is_server = urlsplit(self.uri).scheme not in ("sqlite", "postgresql", "mysql")
+        with self.reaching():
+            self.client = MlflowClient(self.uri, self.uri)
+        self._experiments: dict[str, str] = {}
+        self._verified: dict[tuple[str, str], Path] = {}
+        self._downloads = tempfile.TemporaryDirectory(prefix="imm-")
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._downloads.cleanup()
+        if isinstance(error, MlflowException | RequestException | OperationalError):
+            with self.reaching():
+                raise error
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Turn the failures of MLflow's client into one short message."""
+        try:
+            yield
+        except (MlflowException, RequestException, OperationalError) as error:
+            where = without_credentials(self.uri)
+            if isinstance(error, MlflowException) and "API request to" not in str(error):
+                raise ImmError(
+                    f"MLflow at {where} refused: {without_credentials(str(error))[:300]}"
+                ) from None
+            cause = without_credentials(str(getattr(error, "orig", None) or error)).splitlines()[0]
+            cause = "it does not answer" if "Max retries" in cause else cause[:200]
+            raise UnreachableError(f"Cannot use the MLflow store at {where}: {cause}.") from None
+
+    def experiment(self, name: str) -> str:
+        """The id of the experiment of that name, created if need be. A deleted one blocks its name."""
+        for attempt in itertools.count(1):
+            if name in self._experiments:
+                break
+            free = name if attempt == 1 else f"{name} ({attempt})"
+            with self.workspace.lock("experiments"):
+                found = self.client.get_experiment_by_name(free)
+                if found is None:
+                    self._experiments[name] = self._create_experiment(free)
+                elif found.lifecycle_stage == "active":
+                    self._experiments[name] = found.experiment_id
+        return self._experiments[name]
+
+    def _create_experiment(self, name: str) -> str:
+        location = None if self.is_server else (self.workspace.artifacts / "runs").as_uri()
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        return self.client.create_experiment(name, location, tags)
+
+    def search(self, experiment_ids: list[str], condition: str, limit: int | None = None) -> Iterator[Run]:
+        """Yield undeleted runs, the newest first. `condition` must hold no text of the user's."""
+        token = None
+        while experiment_ids:
+            page = self.client.search_runs(
+                experiment_ids, condition, max_results=min(limit or 1000, 1000), page_token=token
+            )
+            yield from page
+            if not (token := page.token):
+                return
+
+    def find(self, key: str, experiment: str = STEPS_EXPERIMENT) -> Record | None:
+        """The finished run with this key whose artifacts are whole, if any. Hold the key's lock."""
+        for run in self.search([self.experiment(experiment)], f"tags.`{KEY_TAG}` = '{key}'"):
+            if run.info.status == "RUNNING":
+                self.client.set_terminated(run.info.run_id, "KILLED")
+            elif run.info.status == "FINISHED":
+                try:
+                    self.check(run)
+                    return self._record(run)
+                except DamagedError as error:
+                    self.client.set_tag(run.info.run_id, "imm.error", str(error))
+                    self.client.set_terminated(run.info.run_id, "FAILED")
+        return None
+
+    def run(self, run_id: str) -> Run:
+        """The run that a user named."""
+        run = self._get(run_id) if re.fullmatch("[0-9a-f]{32}", run_id) else None
+        if run is None or KIND_TAG not in run.data.tags:
+            raise ImmError(
+                f"There is no run '{run_id}' in {without_credentials(self.uri)}. `imm runs` lists them."
+            )
+        if not _is_live(run):
+            raise ImmError(f"Run {run_id} {_fate(run)}.")
+        return run
+
+    def record(self, run_id: str) -> Record:
+        return self._record(self.run(run_id))
+
+    def resolve(self, ref: Ref) -> Run:
+        """The referenced run, or if that is gone, a recomputation of it with the same digest."""
+        run = self._get(ref.run_id)
+        if run is None or not _is_live(run):
+            condition = f"tags.`{DIGEST_TAG}` = '{ref.digest}' and attributes.status = 'FINISHED'"
+            twin = next(self.search([self.experiment(STEPS_EXPERIMENT)], condition, 1), None)
+            if twin is None:
+                fate = "is gone" if run is None else _fate(run)
+                raise ImmError(f"The {ref.kind} run {ref.run_id} {fate}, and no other run has its result.")
+            run = twin
+        if run.data.tags.get(DIGEST_TAG) != ref.digest:
+            raise DamagedError(f"Run {ref.run_id} no longer holds the result that was recorded for it.")
+        return run
+
+    def follow(self, ref: Ref) -> Record:
+        return self._record(self.resolve(ref))
+
+    def tensors(self, ref: Ref) -> Path:
+        """A local file with the step's tensors, checked against their digest."""
+        return self._verified.get((ref.run_id, TENSORS_FILE)) or self.file(self.resolve(ref), TENSORS_FILE)
+
+    def check(self, run: Run) -> None:
+        """Raise unless each of the run's artifacts matches its digest."""
+        for tag in {FILE_TAG + RECORD_FILE, *run.data.tags}:
+            if tag.startswith(FILE_TAG):
+                self.file(run, tag.removeprefix(FILE_TAG))
+
+    def file(self, run: Run, name: str) -> Path:
+        run_id = run.info.run_id
+        if (version := int(run.data.tags.get(FORMAT_TAG, 0))) > FORMAT_VERSION:
+            raise ImmError(
+                f"Run {run_id} has format {version}; this imm reads up to {FORMAT_VERSION}. Upgrade imm."
+            )
+        if (run_id, name) not in self._verified:
+            path = self._fetch(run, name)
+            if path is None or file_digest(path) != run.data.tags.get(FILE_TAG + name):
+                fault = "is missing" if path is None else "is damaged: it does not match its SHA-256"
+                raise DamagedError(f"{name} of the {run.data.tags[KIND_TAG]} run {run_id} {fault}.")
+            self._verified[run_id, name] = path
+        return self._verified[run_id, name]
+
+    def _fetch(self, run: Run, name: str) -> Path | None:
+        address = urlsplit(run.info.artifact_uri)
+        if address.scheme in ("file", ""):
+            path = Path(url2pathname(address.path)) / name
+            return path if path.is_file() else None
+        # A failed download raises, so that a dead server is never taken for a missing file.
+        if name not in {listed.path for listed in self.client.list_artifacts(run.info.run_id)}:
+            return None
+        folder = tempfile.mkdtemp(dir=self._downloads.name)
+        return Path(self.client.download_artifacts(run.info.run_id, name, folder))
+
+    def _get(self, run_id: str) -> Run | None:
+        try:
+            return self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return None
+            raise
+
+    def _record(self, run: Run) -> Record:
+        stored = json.loads(self.file(run, RECORD_FILE).read_bytes())
+        ref = Ref(run_id=run.info.run_id, kind=stored["kind"], digest=stored["digest"])
+        return Record(
+            ref, run.info.run_name, stored["step"], stored["values"], stored["seconds"], stored["size"]
+        )
+
+
+def _is_live(run: Run) -> bool:
+    return bool(run.info.status == "FINISHED" and run.info.lifecycle_stage == "active")
+
+
+def _fate(run: Run) -> str:
+    if run.info.lifecycle_stage != "active":
+        return "was deleted (MLflow can restore it)"
+    return f"did not finish or was damaged ({run.data.tags.get('imm.error', run.info.status).rstrip('.')})"

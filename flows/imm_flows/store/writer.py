@@ -1,0 +1,108 @@
+"""Writing one step as an MLflow run, which counts only once everything is in it."""
+
+import json
+import platform
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag
+
+from imm_flows.store.records import (
+    DIGEST_TAG,
+    FILE_TAG,
+    FORMAT_TAG,
+    FORMAT_VERSION,
+    KEY_TAG,
+    KIND_TAG,
+    RECORD_FILE,
+    TENSORS_FILE,
+    Record,
+    Ref,
+    file_digest,
+    json_digest,
+    without_credentials,
+)
+from imm_flows.store.store import Store
+
+_FLUSH_SECONDS = 10
+_LONGEST_TEXT = 5000
+
+
+class RunWriter:
+    """Files written to `folder` become the run's artifacts."""
+
+    def __init__(self, store: Store, experiment: str, name: str, kind: str, key: str) -> None:
+        self._client, self._name, self._kind = store.client, name, kind
+        tags = {KIND_TAG: kind, KEY_TAG: key, FORMAT_TAG: str(FORMAT_VERSION), "mlflow.source.name": "imm"}
+        run = self._client.create_run(store.experiment(experiment), tags=tags, run_name=name[:250])
+        self.run_id: str = run.info.run_id
+        self.params: dict[str, object] = {}
+        self.tags = {f"imm.version.{library}": number for library, number in library_versions().items()}
+        self._scratch = tempfile.TemporaryDirectory(prefix="imm-")
+        self.folder = Path(self._scratch.name)
+        self._metrics: list[Metric] = []
+        self._started = self._flushed = time.monotonic()
+
+    def __enter__(self) -> "RunWriter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._scratch.cleanup()
+        if error is not None:
+            # The store may be what failed. The next look-up of this key then closes the run.
+            with suppress(Exception):
+                self.tags["imm.error"] = without_credentials(str(error) or type(error).__name__)
+                self._flush()
+                self._client.set_terminated(
+                    self.run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
+                )
+
+    def metric(self, name: str, value: float, step: int = 0) -> None:
+        self._metrics.append(Metric(name, float(value), int(time.time() * 1000), step))
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self._flush()
+
+    def finish(self, step: Mapping[str, Any], values: Mapping[str, Any]) -> Record:
+        digests = {path.name: file_digest(path) for path in self.folder.iterdir()}
+        stored: dict[str, Any] = {
+            "format": FORMAT_VERSION,
+            "kind": self._kind,
+            "digest": digests.get(TENSORS_FILE) or json_digest(values),
+            "step": step,
+            "values": values,
+            "seconds": time.monotonic() - self._started,
+            "size": (self.folder / TENSORS_FILE).stat().st_size if TENSORS_FILE in digests else 0,
+            "versions": library_versions(),
+        }
+        (self.folder / RECORD_FILE).write_text(json.dumps(stored, indent=1))
+        digests[RECORD_FILE] = file_digest(self.folder / RECORD_FILE)
+        # One file at a time, because only log_artifact is atomic.
+        for name in digests:
+            self._client.log_artifact(self.run_id, str(self.folder / name))
+        self.tags |= {DIGEST_TAG: stored["digest"]} | {FILE_TAG + name: sha for name, sha in digests.items()}
+        self._flush()
+        self._client.set_terminated(self.run_id)
+        ref = Ref(run_id=self.run_id, kind=self._kind, digest=stored["digest"])
+        return Record(ref, self._name, step, values, stored["seconds"], stored["size"])
+
+    def _flush(self) -> None:
+        # record.json holds long settings whole.
+        params = [Param(name, str(value)[:_LONGEST_TEXT]) for name, value in self.params.items()]
+        tags = [RunTag(name, value[:_LONGEST_TEXT]) for name, value in self.tags.items()]
+        self._client.log_batch(self.run_id, self._metrics, params, tags)
+        self._metrics, self.params, self.tags, self._flushed = [], {}, {}, time.monotonic()
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in ("imm", "torch", "torchvision", "timm", "numpy", "prefect", "mlflow"):
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    return versions
