@@ -1,5 +1,8 @@
 """The choice of device and precision."""
 
+import ctypes
+import platform
+from functools import cache
 from typing import Literal
 
 import torch
@@ -35,3 +38,12 @@ def pick_precision(asked: Precision | Literal["auto"], device: torch.device) -> 
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bfloat16" if native else "float32"
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 256 MB that was freed. Else each step's gradients fault their pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)

@@ -10,7 +10,7 @@ from torch import nn
 
 from imm.data.examples import Examples
 from imm.errors import ImmError
-from imm.hardware import device_of, pick_precision
+from imm.hardware import device_of, keep_freed_memory, pick_precision
 from imm.seeds import derive_seed, seeded
 from imm.training.dropout import fast_dropout
 from imm.training.losses import Loss, cross_entropy
@@ -44,6 +44,7 @@ def train(
     progress: Progress | None = None,
 ) -> None:
     """Train the parameters that require gradients, in place and on the model's device."""
+    keep_freed_memory()
     device = device_of(model)
     loss = loss or cross_entropy(model)
     optimizer = optimizer or make_optimizer(model, settings)
