@@ -1,7 +1,11 @@
 """Reads CSV, TSV and Parquet files, and turns their cells into labels and numbers."""
 
-import glob
+import csv
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +13,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from imm.data.names import class_name
+from imm.data.names import class_name, folded
 from imm.errors import ImmError
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES)
+_SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 50
 _DECIMAL_COMMA = r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?"
 _GROUPED_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
@@ -25,8 +30,12 @@ def read_labelled(path: Path, label: str, ignore: Sequence[str]) -> tuple[pd.Dat
     (labels,) = (frame.iloc[:, place] for place in column_places(frame.columns, [label], path))
     if (missing := labels.isna() | labels.astype(str).str.strip().eq("")).any():
         raise ImmError(f"{path}, row {missing.idxmax()}: the label is missing.")
-    left_out = set(map(_key, [label, *ignore]))
-    features = frame.loc[:, [_key(column) not in left_out for column in frame.columns]]
+    if (broken := labels.astype(str).str.strip().str.contains("\n")).any():
+        raise ImmError(
+            f"{path}, row {broken.idxmax()}: the label runs over several lines. Is a quote unclosed?"
+        )
+    left_out = set(map(folded, [label, *ignore]))
+    features = frame.loc[:, [folded(column) not in left_out for column in frame.columns]]
     if features.columns.empty:
         raise ImmError(f"{path} has no feature columns.")
     if unnamed := [name for name in features.columns if name.lower().startswith("unnamed")]:
@@ -41,18 +50,14 @@ def read_labelled(path: Path, label: str, ignore: Sequence[str]) -> tuple[pd.Dat
 
 def read_frame(path: Path, expected: Sequence[str]) -> pd.DataFrame:
     """The cells below the header, which is found by the expected names, indexed by row in the file."""
-    if path.suffix.lower() in PARQUET_SUFFIXES:
-        frame = _read_parquet(path)
-    else:
-        cells = _read_cells(path).dropna(how="all")
-        top = [[_key(cell) for cell in row] for row in cells.head(_MAX_TITLE_ROWS).to_numpy(object)]
-        matches = [len(set(row) & set(map(_key, expected))) for row in top]
-        if not any(matches):
-            found = max(top, key=lambda row: len(set(row) - {""}), default=[])
-            raise ImmError(_no_column(path, expected[0], found))
-        # A title can hold the name too, but then it is alone in its row.
-        header = max(range(len(top)), key=lambda row: (matches[row], sum(map(bool, top[row])) > 1))
-        frame = cells.iloc[header + 1 :].set_axis(cells.iloc[header].fillna("").tolist(), axis=1)
+    try:
+        frame = _read_parquet(path) if path.suffix.lower() in PARQUET_SUFFIXES else _read_text(path, expected)
+    except ImmError:
+        raise
+    except UnicodeDecodeError as error:
+        raise ImmError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    except (OSError, ValueError) as error:
+        raise ImmError(f"{path} cannot be read as a table: {str(error).strip()}") from error
     names = [str(name).strip() or f"unnamed {place + 1}" for place, name in enumerate(frame.columns)]
     used = [bool(str(name).strip()) for name in frame.columns] | frame.notna().any().to_numpy()
     if frame.empty:
@@ -64,23 +69,22 @@ def column_places(columns: Sequence[Any] | pd.Index, wanted: Sequence[str], wher
     """Find each wanted column, in any order and letter case."""
     places: dict[str, list[int]] = {}
     for place, column in enumerate(columns):
-        places.setdefault(_key(column), []).append(place)
+        places.setdefault(folded(column), []).append(place)
     for name in wanted:
-        if _key(name) not in places:
+        if folded(name) not in places:
             raise ImmError(_no_column(where, name, list(columns)))
-        if len(places[_key(name)]) > 1:
+        if len(places[folded(name)]) > 1:
             raise ImmError(f"{where} has more than one column named {name!r}.")
-    return [places[_key(name)][0] for name in wanted]
+    return [places[folded(name)][0] for name in wanted]
 
 
 def numbers(frame: pd.DataFrame, where: object) -> NDArray[np.float64]:
     """The cells as finite numbers, or an error that names the first cell that is none."""
     columns = [column for _, column in frame.items()]
-    values = [_parse(column) for column in columns]
-    unread = [column for column, read in zip(columns, values, strict=True) if np.isnan(read).any()]
-    if any(map(_has_decimal_comma, unread)):  # then it holds for the whole table, and a point is an error
-        values = [_parse(column, decimal_comma=True) for column in columns]
-    table = np.stack(values, axis=1)
+    comma = any(
+        map(_has_decimal_comma, columns)
+    )  # then it holds for the whole table, and a point is an error
+    table = np.stack([_parse(column, decimal_comma=comma) for column in columns], axis=1)
     if len(bad := np.argwhere(~(np.abs(table) <= np.finfo(np.float32).max))):
         row, place = bad[0]
         cell, name = frame.iloc[row, place], frame.columns[place]
@@ -94,62 +98,88 @@ def numbers(frame: pd.DataFrame, where: object) -> NDArray[np.float64]:
     return table
 
 
-def _read_cells(path: Path) -> pd.DataFrame:
-    """Every row of a text table, as text."""
-    import duckdb
-
-    # Left to itself, DuckDB takes rows of another width for titles or comments, and skips them unseen.
-    # So it is asked for the separator alone, and then made to read from the first line.
-    fixed = """header=false, all_varchar=true, comment='', quote='"', escape='"', hive_partitioning=false"""
-    literal = glob.escape(str(path.absolute()))
-    try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-            database.execute("SET enable_progress_bar = false")
-            sniff = f"SELECT Delimiter FROM sniff_csv(?, {fixed}, ignore_errors=true)"
-            [(separator,)] = database.execute(sniff, [literal]).fetchall()
-            read = f"FROM read_csv(?, {fixed}, delim=?, skip=0, null_padding=true, parallel=false)"
-            table = database.execute(read, [literal, separator]).to_arrow_table()
-    except duckdb.Error as error:
-        reason = " ".join(line.strip()[:200] for line in str(error).splitlines()[:3])
-        raise ImmError(f"{path} cannot be read as a UTF-8 table: {reason}") from error
-    cells: pd.DataFrame = table.to_pandas(types_mapper=pd.ArrowDtype)
-    cells = cells.apply(lambda column: column.str.strip().replace("", None))
-    with path.open("rb") as file:  # DuckDB passes over empty lines, which people count
-        lines = [number for number, line in enumerate(file, 1) if line.strip(b"\r\n")]
-    return cells.set_axis(lines if len(lines) == len(cells) else range(1, len(cells) + 1))
-
-
 def _read_parquet(path: Path) -> pd.DataFrame:
-    try:
-        with path.open("rb") as file:
-            frame = pd.read_parquet(file)
-    except (OSError, ValueError) as error:
-        raise ImmError(f"{path} cannot be read as Parquet: {error}") from error
+    with path.open("rb") as file:
+        frame = pd.read_parquet(file)
     frame = frame.reset_index(drop=not any(frame.index.names))
     return frame.set_axis(range(1, len(frame) + 1))
+
+
+def _read_text(path: Path, expected: Sequence[str]) -> pd.DataFrame:
+    separator, top, header = _find_header(path, expected)
+    width = max(map(len, top)) + 1
+    names = top[header] + [""] * (width - len(top[header]))
+    read = partial(
+        pd.read_csv,
+        path.absolute(),
+        sep=separator,
+        names=range(width),
+        skiprows=header + 1,
+        skip_blank_lines=False,  # they count in row numbers
+        skipinitialspace=True,
+        keep_default_na=False,  # NA and None can be class names
+        na_values=[""],
+        low_memory=False,
+    )
+    # The label is read as text, so that 01 is not 1.
+    frame = read(
+        dtype={place: str for place, name in enumerate(names) if folded(name) == folded(expected[0])}
+    )
+    if any(_has_decimal_comma(column) for _, column in frame.items()):
+        frame = read(dtype=str)  # 1.200 may be twelve hundred here, so it must not pass as a number
+    frame.index += header + 2
+    return frame.dropna(how="all").set_axis(names, axis=1)
+
+
+def _find_header(path: Path, expected: Sequence[str]) -> tuple[str, list[list[str]], int]:
+    """The separator, the first rows, and which of them is the header: the one that has the expected names.
+
+    Sniffers go by the rows' widths instead, which decimal commas mislead, and can take data for a title.
+    """
+    with path.open(encoding="utf-8-sig") as file:
+        lines = list(islice(file, _MAX_TITLE_ROWS + 2))
+    tops = {}
+    for separator in _SEPARATORS:
+        with suppress(csv.Error):  # under the wrong separator, a long row is one overlong cell
+            tops[separator] = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    rows = {
+        (separator, index): list(filter(None, map(str.strip, row)))
+        for separator, top in tops.items()
+        for index, row in enumerate(top[: _MAX_TITLE_ROWS + 1])
+    }
+    wanted = set(map(folded, expected))
+    found = {at: count for at, row in rows.items() if (count := len(wanted.intersection(map(folded, row))))}
+    if not found:
+        raise ImmError(_no_column(path, expected[0], max(rows.values(), key=len, default=[])))
+    # A title can be an expected name too, but then it is alone in its row.
+    separator, header = max(found, key=lambda at: (found[at], len(rows[at]) > 1))
+    for index in range(header):
+        row = rows[separator, index]
+        if len(row) >= len(rows[separator, header]) and sum(
+            not re.search(r"[^\d\W]", cell) for cell in row
+        ) * 2 > len(row):
+            raise ImmError(
+                f"{path}, row {index + 1}: there is data above the header, which is row {header + 1}."
+            )
+    return separator, tops[separator], header
 
 
 def _parse(column: pd.Series, *, decimal_comma: bool = False) -> NDArray[np.float64]:
     """A column as numbers, with NaN for each cell that is none."""
     if not pd.api.types.is_numeric_dtype(column):
-        column = column.astype("string[pyarrow]")
+        column = column.astype("string").str.strip().str.lower().replace({"true": "1", "false": "0"})
         if decimal_comma:
             column = column.str.replace(".", "?").str.replace(",", ".")
-        try:
-            column = column.astype("float64[pyarrow]")
-        except ValueError:  # the slow way, which goes on past a bad cell
-            column = pd.to_numeric(column.str.lower().replace({"true": "1", "false": "0"}), errors="coerce")
+        column = pd.to_numeric(column, errors="coerce")
     return column.to_numpy(np.float64, na_value=np.nan)
 
 
 def _has_decimal_comma(column: pd.Series) -> bool:
     """Whether a cell such as 0,5 shows it. 1,234 shows nothing."""
-    text = column.astype("string[pyarrow]").str
+    if pd.api.types.is_numeric_dtype(column):
+        return False
+    text = column.astype("string").str.strip().str
     return bool((text.fullmatch(_DECIMAL_COMMA) & ~text.fullmatch(_GROUPED_THOUSANDS)).any())
-
-
-def _key(name: Any) -> str:
-    return "" if name is pd.NA else " ".join(class_name(name).casefold().split())
 
 
 def _no_column(where: object, name: str, found: Sequence[Any]) -> str:

@@ -18,6 +18,11 @@ def class_name(label: object) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", str(label).strip()))
 
 
+def folded(name: object) -> str:
+    """A name without its letter case, character width and spacing, for comparing."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
 def natural_order(names: Iterable[str]) -> list[str]:
     """Sort as people do: 2 before 10, and letter case aside."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from imm.data.examples import Examples, from_store
 from imm.data.labelled import Items, Labelled, Source
-from imm.data.names import natural_order
+from imm.data.names import folded, natural_order
 from imm.data.preprocessing import ImagePreprocessing, Preprocessing
 from imm.data.stores import sha256
 from imm.errors import ImmError
@@ -147,6 +147,7 @@ class _Part:
 def _sequence(
     plans: Sequence[tuple[Source, tuple[str, ...]]], classes: tuple[str, ...], options: Options
 ) -> TaskSequence:
+    _refuse_respellings(classes)
     parts = {number: _parts(*plans[number - 1], options) for number in _numbers(len(plans), options)}
     first = next(iter(parts.values()))[0]
     preprocessing = options.preprocessing or _fit(first, options)
@@ -165,6 +166,16 @@ def _sequence(
             f"One model cannot take inputs of the shapes {' and '.join(sorted(map(str, shapes)))}."
         )
     return TaskSequence(tasks, classes, preprocessing, shapes.pop())
+
+
+def _refuse_respellings(classes: Sequence[str]) -> None:
+    """Cat and cat are most likely one class. Single letters are spared, since A and a may well be two."""
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if len(name) > 1 and (other := spellings.setdefault(folded(name), name)) != name:
+            raise ImmError(
+                f"The classes {other!r} and {name!r} look like one. Spell them alike, or rename one."
+            )
 
 
 def _fit(train: _Part, options: Options) -> Preprocessing:

@@ -29,6 +29,9 @@ def resolve_reference(reference: str, info: ValidationInfo) -> str:
     if not is_reference(reference):
         raise ValueError("expected package.module:name or path/to/file.py:name")
     module, _, name = reference.rpartition(":")
+    folder = (info.context or {}).get("folder")
+    if folder is not None and Path(folder, f"{module}.py").is_file():  # a module beside the file being read
+        module += ".py"
     return f"{resolve_path(Path(module), info)}:{name}" if module.endswith(".py") else reference
 
 
