@@ -21,7 +21,7 @@ from imm.models.outputs import Inputs
 # Bytes of activations and gradients held at once. A CPU is fastest with few enough to stay near its cache,
 # yet enough to outweigh reading the weights.
 MAX_BYTES = 2**30
-CPU_BYTES = 2**27
+CPU_BYTES = 2**26
 CPU_BYTES_PER_WEIGHT_BYTE = 6
 MAX_EXAMPLES = 512
 MAX_DIRECTIONS = 16

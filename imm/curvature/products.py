@@ -31,10 +31,8 @@ def add_weight_squares(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor
     if positions == 1 or pair_cost < direct_cost:
         add, step = _add_by_pairs, 4 * _block(total) // (groups * pairs * (outputs + features))
     else:
-        add, step = (
-            _add_directly,
-            _block(total) // (groups * features * (len(gradients) * outputs + positions)),
-        )
+        add = _add_directly
+        step = _block(total) // (groups * features * (len(gradients) * outputs + positions))
     # bfloat16 has float32's range; float16 does not, and its products would underflow.
     dtype = torch.bfloat16 if gradients[0].dtype == torch.bfloat16 else total.dtype
     step = max(1, step)

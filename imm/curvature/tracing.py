@@ -198,7 +198,8 @@ class _AcrossExamples(torch.autograd.Function):
 
 def _embed(arguments: Arguments) -> Tensor:
     """An embedding on the general path, where `vmap` would apply `padding_idx` to the first example only."""
-    output = F.embedding(**arguments | {"padding_idx": None, "sparse": False})
+    plain: Arguments = arguments | {"padding_idx": None, "sparse": False}
+    output = F.embedding(**plain)
     if arguments.get("padding_idx") is None:
         return output
     padded = arguments["input"] == arguments["padding_idx"] % len(arguments["weight"])
