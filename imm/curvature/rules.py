@@ -88,10 +88,11 @@ def _patches(arguments: Arguments, kernel: Sequence[int], groups: int) -> Tensor
     else:
         margins = [(margin, margin) for margin in per_axis(0 if padding == "valid" else padding)]
     sides = [side for margin in reversed(margins) for side in margin]
-    patches: Tensor = F.pad(arguments["input"].movedim(2, -1), [0, 0, *sides])
+    patches = F.pad(arguments["input"].movedim(2, -1), [0, 0, *sides])
     for axis, stride in enumerate(per_axis(arguments.get("stride", 1))):
         patches = patches.unfold(2 + axis, spans[axis] + 1, stride)[..., :: dilations[axis]]
-    return patches.movedim(2 + len(kernel), -1).unflatten(-1, (groups, -1)).movedim(-2, 1)
+    grouped = torch.unflatten(patches.movedim(2 + len(kernel), -1), -1, (groups, -1))
+    return grouped.movedim(-2, 1)
 
 
 def _normalisation(
