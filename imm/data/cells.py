@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -39,7 +39,7 @@ def read_labelled(path: Path, label: str, ignore: Sequence[str]) -> tuple[pd.Dat
     if features.columns.empty:
         raise ImmError(f"{path} has no feature columns.")
     if unnamed := [name for name in features.columns if name.lower().startswith("unnamed")]:
-        row = features[unnamed[0]].first_valid_index()
+        row = features[unnamed[0]].notna().idxmax()
         raise ImmError(
             f"{path}, row {row}: a value has no column name above it. "
             f"Correct the row, name the column, or list {unnamed[0]!r} under `ignore`."
@@ -109,7 +109,7 @@ def _read_text(path: Path, expected: Sequence[str]) -> pd.DataFrame:
     separator, top, header = _find_header(path, expected)
     width = max(map(len, top)) + 1
     names = top[header] + [""] * (width - len(top[header]))
-    read = partial(
+    read: Callable[..., Any] = partial(
         pd.read_csv,
         path.absolute(),
         sep=separator,
@@ -122,7 +122,7 @@ def _read_text(path: Path, expected: Sequence[str]) -> pd.DataFrame:
         low_memory=False,
     )
     # The label is read as text, so that 01 is not 1.
-    frame = read(
+    frame: pd.DataFrame = read(
         dtype={place: str for place, name in enumerate(names) if folded(name) == folded(expected[0])}
     )
     if any(_has_decimal_comma(column) for _, column in frame.items()):

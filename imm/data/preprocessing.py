@@ -59,7 +59,7 @@ class ImagePreprocessing(Preprocessing):
         image = _opaque_8_bit(ImageOps.exif_transpose(image)).convert("L" if self.channels == 1 else "RGB")
         resampling = Image.Resampling[self.interpolation.upper()]
         image = image.resize(self.size[::-1], resampling, self._centre(image))
-        return torch.from_numpy(np.atleast_3d(image).transpose(2, 0, 1).copy())
+        return torch.from_numpy(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy())
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Turn uint8 [..., C, H, W] into model inputs."""

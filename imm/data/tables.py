@@ -48,4 +48,4 @@ class _Rows:
             raise ImmError(
                 f"{self.path} has a column {name!r} that the first table lacks; list it under `ignore`."
             )
-        return Decoded(TensorReader(table.scale(self.values[np.ix_(rows.numpy(), places)])), table)
+        return Decoded(TensorReader(table.scale(self.values[rows.numpy()[:, None], places])), table)
