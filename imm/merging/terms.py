@@ -105,7 +105,8 @@ class Terms:
             first = shape if first is None else first
             if shape[self.is_head :] != first[self.is_head :]:
                 raise ImmError(
-                    f"'{self.name}' has shape {list(first)} in posterior 1 and {list(shape)} in posterior {number}."
+                    f"'{self.name}' has shape {list(first)} in posterior 1 "
+                    f"and {list(shape)} in posterior {number}."
                 )
 
 

@@ -26,13 +26,7 @@ def dropout_mask(like: Tensor, shape: Sequence[int], rate: float) -> Tensor:
 def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:
     if not layer.training or not layer.p:
         return inputs
-    if inputs.ndim == 4 and inputs.stride(1) == 1:
-        return _dropout_dense(inputs.permute(0, 2, 3, 1), layer.p).permute(0, 3, 1, 2)
-    return _dropout_dense(inputs, layer.p)
-
-
-def _dropout_dense(inputs: Tensor, rate: float) -> Tensor:
-    return inputs * dropout_mask(inputs, inputs.shape, rate)
+    return inputs * dropout_mask(inputs, inputs.shape, layer.p)
 
 
 @contextmanager

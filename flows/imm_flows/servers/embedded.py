@@ -10,7 +10,8 @@ from imm_flows.store.workspace import Workspace
 
 # A server for one command only records. By default it takes events one at a time, and lags far behind.
 _SCHEDULING = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "CANCELLATION_CLEANUP", "TRIGGERS")
-_RECORDING = {"BATCH_SIZE": "500", "READ_BATCH_SIZE": "500", "FLUSH_INTERVAL": "0.25"}
+# The interval is cut to whole seconds, and 0 would spin.
+_RECORDING = {"BATCH_SIZE": "500", "READ_BATCH_SIZE": "500", "FLUSH_INTERVAL": "1"}
 
 
 @contextmanager

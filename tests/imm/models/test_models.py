@@ -1,0 +1,94 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from imm import ImmError
+from imm.models.builtin import mlp
+from imm.models.catalogue import build_model, own_preprocessing
+from imm.models.checkpoint import load_checkpoint
+from imm.models.head import add_classes, find_head
+
+HEAD = ("head.weight", "head.bias")
+
+
+def test_a_known_class_keeps_its_output():
+    model, inputs = mlp([3], 2, [4]).eval(), torch.rand(5, 3)
+    before = model(inputs)
+    assert add_classes(model, HEAD, ["cat", "dog"], ["ant", "dog"]) == ("cat", "dog", "ant")
+    torch.testing.assert_close(model(inputs)[:, :2], before)
+
+
+def test_the_head_is_the_last_layer_called_not_the_last_declared():
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.out, self.first, self.unused = nn.Linear(2, 2), nn.Linear(3, 2), nn.Linear(2, 2)
+
+        def forward(self, inputs):
+            return self.out(self.first(inputs)).log_softmax(1)
+
+    assert find_head(Backwards(), torch.rand(2, 3)) == ("out.weight", "out.bias")
+    assert find_head(nn.Sequential(nn.Linear(3, 2), nn.LayerNorm(2)), torch.rand(2, 3)) == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [("cnn", "head"), ("resnet18", "fc"), ("squeezenet1_1", "classifier.1"), ("timm/test_resnet", "fc")],
+)
+def test_models_by_name_can_grow(name, head):
+    model, inputs = build_model(name, (3, 32, 32), 2).eval(), torch.rand(2, 3, 32, 32)
+    found = find_head(model, inputs)
+    assert found == (f"{head}.weight", f"{head}.bias")
+    add_classes(model, found, [], ["a", "b", "c"])
+    assert model(inputs).shape == (2, 3)
+
+
+def test_pretrained_models_say_how_they_take_images():
+    for name in ("resnet18", "resnet18.a1_in1k"):
+        images = own_preprocessing(name)
+        assert (images.size, images.mean) == ((224, 224), (0.485, 0.456, 0.406))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [("resnet81", {}, "Did you mean 'resnet"), ("mlp", {"hiden": [3]}, "hiden")],
+)
+def test_bad_names_and_options(name, options, message):
+    with pytest.raises(ImmError, match=message):
+        build_model(name, (4,), 2, options)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("plain.safetensors", save_file),
+        ("plain.pt", torch.save),
+        (
+            "wrapped.ckpt",
+            lambda state, path: torch.save(
+                {"state_dict": {f"module.{k}": v for k, v in state.items()}}, path
+            ),
+        ),
+    ],
+)
+def test_checkpoints_as_scripts_save_them(tmp_path, name, save):
+    source, model = mlp([3], 5, [4]), mlp([3], 2, [4])
+    save(source.state_dict(), tmp_path / name)
+    load_checkpoint(model, HEAD, tmp_path / name)
+    torch.testing.assert_close(model.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        (mlp([3], 2, [4]), "not the whole model"),
+        (mlp([5], 2, [4]).state_dict(), r"'hidden1.weight' has shape \[4, 5\]"),
+        (mlp([3], 2, [4, 4]).state_dict(), "holds 'hidden2.bias'"),
+        (mlp([3], 2, []).state_dict(), "lacks 'hidden1.weight'"),
+    ],
+)
+def test_checkpoints_that_do_not_fit(tmp_path, stored, message):
+    torch.save(stored, tmp_path / "file.pt")
+    with pytest.raises(ImmError, match=message):
+        load_checkpoint(mlp([3], 2, [4]), HEAD, tmp_path / "file.pt")

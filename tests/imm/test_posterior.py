@@ -1,0 +1,51 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from imm import ImmError, Posterior
+
+
+def test_it_is_a_snapshot():
+    model = nn.Linear(1, 1)
+    nn.init.ones_(model.weight)
+    posterior = Posterior(mean=model.state_dict(), fisher={"weight": model.weight})
+    nn.init.zeros_(model.weight)
+    assert posterior.mean["weight"].item() == posterior.fisher["weight"].item() == 1
+
+
+def test_round_trip_keeps_everything_and_gives_equal_bytes(tmp_path):
+    state = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2)).state_dict()
+    posterior = Posterior(state, state, classes=["é", "b"], count=7, details={"x": [1]})
+    posterior.save(tmp_path / "first")
+    loaded = Posterior.load(tmp_path / "first")
+    loaded.save(tmp_path / "second")
+    assert (loaded.classes, loaded.count, loaded.details) == (("é", "b"), 7, {"x": [1]})
+    assert loaded.head == ("1.weight", "1.bias")
+    torch.testing.assert_close(dict(loaded.mean), dict(state))
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+
+
+def test_later_files_add_to_the_first(tmp_path):
+    Posterior({"w": torch.ones(1)}, count=3).save(tmp_path / "weights")
+    Posterior({}, {"w": torch.zeros(1)}).save(tmp_path / "fisher")
+    loaded = Posterior.load(tmp_path / "weights", tmp_path / "fisher")
+    assert (loaded.mean["w"].item(), loaded.fisher["w"].item(), loaded.count) == (1, 0, 3)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"), [(None, "plain tensors"), ({"imm": json.dumps({"format": 2})}, "Upgrade imm")]
+)
+def test_other_files_are_refused(tmp_path, metadata, message):
+    save_file({"w": torch.ones(1)}, tmp_path / "file", metadata)
+    with pytest.raises(ImmError, match=message):
+        Posterior.load(tmp_path / "file")
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    Posterior({"w": torch.ones(100)}).save(tmp_path / "cut")
+    (tmp_path / "cut").write_bytes((tmp_path / "cut").read_bytes()[:-1])
+    with pytest.raises(ImmError, match="Cannot read .*cut"):
+        Posterior.load(tmp_path / "cut")
