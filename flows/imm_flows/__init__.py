@@ -23,6 +23,7 @@ for _name, _value in {
 
 if TYPE_CHECKING:
     from imm_flows.flows.remerge import remerge as remerge
+    from imm_flows.flows.report import build_report as build_report
     from imm_flows.flows.study import run_study as run_study
     from imm_flows.prediction import predict as predict
     from imm_flows.results.frames import load_results as load_results
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "run_study": "flows.study",
     "remerge": "flows.remerge",
+    "build_report": "flows.report",
     "verify": "verification",
     "predict": "prediction",
     "load_results": "results.frames",

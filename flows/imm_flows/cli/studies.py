@@ -28,17 +28,18 @@ def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Pa
     name = read_study(path, seeds, overrides)[0].study.name
     from imm_flows.cli.tables import print_table, printable
     from imm_flows.flows.study import run_study
-    from imm_flows.results.frames import summary, write_csv
+    from imm_flows.results.frames import headline, summary, write_csv
 
     frame = run_study(path, seeds, list(overrides))
     if csv:
         write_csv(frame, csv)
-    table, count = summary(frame), frame["seed"].nunique()
-    over = f"mean ± deviation over {count} seeds" if count > 1 else "1 seed"
-    click.echo(f"\n{printable(name)}: {frame['task'].max()} tasks, {frame['scenario'][0]}, {over}\n")
+    table = summary(frame)
+    click.echo(f"\n{printable(name)}: {headline(frame)}\n")
     print_table(list(table), table.itertuples(index=False))
     click.echo(f"\nComputed: {_counts(frame.attrs['computed'])}.\nCached: {_counts(frame.attrs['cached'])}.")
-    click.echo("`imm ui` opens these runs in a browser, and `imm runs` lists their ids.")
+    click.echo(
+        "`imm ui` opens these runs in a browser, `imm report` explains them, and `imm runs` lists their ids."
+    )
 
 
 @click.command()
@@ -97,6 +98,26 @@ def merge(
     if out:
         click.echo(f"Wrote {out}.")
     click.echo(f"Run id: {frame.attrs['run_id']}")
+
+
+@click.command()
+@click.argument("study", required=False)
+@click.option("--out", default="report.html", callback=output_file, metavar="FILE", show_default=True)
+@click.option("--run-code", is_flag=True, help="Import the model or Dataset code that the runs name.")
+def report(study: str | None, out: Path, run_code: bool) -> None:
+    """Write one HTML page about a study's latest run, with CSV and LaTeX tables.
+
+    STUDY is its name; by default the study that ran last.
+    """
+    from imm_flows.results.frames import latest_results
+    from imm_flows.store.store import Store
+
+    with Store() as store:
+        name, _ = latest_results(store, study)
+    _keep_prefect_in_workspace()
+    from imm_flows.flows.report import build_report
+
+    click.echo("\n".join(f"Wrote {path}" for path in build_report(name, str(out), run_code)))
 
 
 def _keep_prefect_in_workspace() -> None:

@@ -130,10 +130,8 @@ def _imported(run: Runner, paths: Sequence[str]) -> Result:
 
 
 def _evaluate(run: Runner, stored: Result, weights: Source, run_code: bool) -> Ref:
-    if stored.network is None:
-        raise ImmError("saved posteriors name no model and no data")
-    if not run_code and (stored.network.is_users_code or stored.test[0].data.is_users_code):
-        raise ImmError("it would import the Python code that the run names; allow that with --run-code")
+    stored.allow_code(run_code)
+    assert stored.network
     step = Evaluate(
         label=f"evaluate {stored.learner}",
         network=stored.network,

@@ -82,6 +82,12 @@ def by_seed(frame: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def headline(frame: pd.DataFrame) -> str:
+    seeds = frame["seed"].nunique()
+    over = f"mean ± deviation over {seeds} seeds" if seeds > 1 else "1 seed"
+    return f"{frame['task'].max()} tasks, {frame['scenario'][0]}, {over}"
+
+
 def summary(frame: pd.DataFrame) -> pd.DataFrame:
     """One row of text for each method: mean ± sample deviation over seeds. Empty columns are left out."""
     rows = []

@@ -49,6 +49,13 @@ class Result(Step):
     def task_identity(self) -> bool:
         return self.scenario == "task-incremental"
 
+    def allow_code(self, allowed: bool) -> None:
+        """Reading a store runs no code that it names, unless the user says so."""
+        if self.network is None:
+            raise ImmError("saved posteriors name no model and no data")
+        if not allowed and (self.network.is_users_code or self.test[0].data.is_users_code):
+            raise ImmError("it would import the Python code that the run names; allow that with --run-code")
+
     def key(self) -> str:
         # A row points at runs and files, so it is made anew when one of them has moved.
         return json_digest([self.kind, self.model_dump(mode="json")])

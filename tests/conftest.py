@@ -1,0 +1,8 @@
+import os
+import tempfile
+
+# Set before Prefect is imported, so that no test reads or writes the developer's own state.
+_scratch = tempfile.TemporaryDirectory(prefix="imm-tests-")
+os.environ["PREFECT_HOME"] = os.environ["IMM_HOME"] = _scratch.name
+for _name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(_name, None)

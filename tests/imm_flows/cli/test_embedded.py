@@ -1,0 +1,86 @@
+"""The command as users run it: its own process, with no server configured."""
+
+import os
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+
+import pandas as pd
+import psutil
+
+from imm_flows import run_study
+from imm_flows.steps.result import stored_result
+from imm_flows.store.store import Store
+
+IMM = [sys.executable, "-m", "imm_flows"]
+
+
+def imm(*arguments):
+    return subprocess.run([*IMM, *arguments], capture_output=True, text=True, timeout=600)
+
+
+def query(database, sql):
+    with closing(sqlite3.connect(database, timeout=30)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def servers_of(home):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get("IMM_HOME") == str(home):
+                found.append(process)
+    return found
+
+
+def test_killed_in_task_two_then_finished_then_cached(
+    home, write_study, prefect_url, tmp_path, blank_home, monkeypatch
+):
+    study = write_study(training={"epochs": 100, "batch_size": 4})
+    killed = subprocess.Popen([*IMM, "run", study])
+    while not query(home / "mlflow.db", "SELECT 1 FROM runs WHERE name LIKE 'train%task-2%'"):
+        assert killed.poll() is None
+        time.sleep(0.02)
+    killed.kill()
+    killed.wait()
+    assert psutil.wait_procs(servers_of(home), timeout=30)[1] == []
+
+    finished = imm("run", study, "--csv", "out.csv")
+    assert finished.returncode == 0, finished.stderr
+    assert "Cached: 1 start, 1 train" in finished.stdout
+    assert all(line.endswith(" s)") for line in finished.stderr.splitlines())
+    assert not query(home / "mlflow.db", "SELECT 1 FROM runs WHERE status = 'RUNNING'")
+
+    assert "Computed: nothing" in imm("run", study).stdout
+    assert servers_of(home) == []
+    last_flow = "SELECT id FROM flow_run ORDER BY created DESC LIMIT 1"
+    states = query(
+        home / "prefect/server/prefect.db",
+        f"SELECT state_name FROM task_run WHERE flow_run_id = ({last_flow})",
+    )
+    assert len(states) > 8 and set(states) == {("Cached",)}
+    assert {path.name for path in tmp_path.iterdir()} == {home.name, "study.yaml", "table.csv", "out.csv"}
+
+    with Store() as store:
+        disturbed = stored_result(store, pd.read_csv("out.csv")["run_id"][0]).weights[0].digest
+    monkeypatch.setenv("IMM_HOME", str(tmp_path / "undisturbed"))
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    run_id = run_study(study)["run_id"][0]
+    with Store() as store:
+        assert stored_result(store, run_id).weights[0].digest == disturbed
+
+
+def test_bad_input_is_one_line_and_a_failure(home):
+    done = imm("run", "digit")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "Error: 'digit' is neither a file nor a preset. Did you mean 'digits'?\n"
+
+
+def test_help_imports_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *IMM[1:], "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported and not imported & {"torch", "mlflow", "prefect", "pandas"}

@@ -1,0 +1,90 @@
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from imm import ImmError
+from imm_flows.config.files import _keys, validated, with_value
+from imm_flows.config.presets import PRESETS
+from imm_flows.config.study import Study
+from imm_flows.config.sweeps import read_study
+
+TASKS = "tasks: {source: digits, split: 2}\n"
+BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
+    f"{new}: &{new} [{', '.join([f'*{old}'] * 9)}]\n" for old, new in zip("abcdefg", "bcdefgh", strict=True)
+)
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "project"])
+def test_a_printed_preset_is_the_preset(name, cli, tmp_path):
+    (tmp_path / f"{name}.yaml").write_text(cli("init", name))
+    assert read_study(tmp_path / f"{name}.yaml") == read_study(name)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TASKS + "learner: [l2]", "unknown key 'learner'. Did you mean 'learners'"),
+        (TASKS + "training: {epocs: 3}", "unknown key 'training.epocs'. Did you mean 'training.epochs'"),
+        (TASKS + "epochs: 3", "Did you mean 'training.epochs'"),
+        (TASKS + "training: {epochs: 0}", "training: epochs must be at least 1"),
+        (TASKS + "training: {learning_rate: .inf}", "learning_rate: must be a finite"),
+        (TASKS + "transfer: {drop: 1}", "drop must be below 1"),
+        (TASKS + "learners: [l3]", "unknown learner 'l3'"),
+        (TASKS + "alpha: [1, 2, 3]", "each of the 2 tasks"),
+        (TASKS + "seeds: []", "`seeds` must list at least one"),
+        (TASKS + "learners: [pathnet]", "needs each task's identity"),
+        (TASKS + "learners: [progressive]\nmodel: {head: per-task}\nmerges: [mode]", "nothing to merge"),
+        (TASKS + "seeds: [0]\nseeds: [1]", "line 3.*duplicate key"),
+        (TASKS + "seeds: [0", "not valid YAML"),
+        (TASKS + "model: !!python/name:os.system", "not valid YAML"),
+        (TASKS + f"transfer: {{l2: {list(range(40))}, ewc: {list(range(40))}}}", "1,600 combinations"),
+        ("seeds: [0]", "'tasks' is missing"),
+        ("", "must hold `key: value` lines"),
+        pytest.param("a: " + "[" * 400 + "]" * 400, "nests deeper", id="deep"),
+        pytest.param(BOMB, "expands to more", id="aliases"),
+        pytest.param("#" * 300_000, "larger than the limit", id="large"),
+    ],
+)
+def test_bad_files_get_one_line(tmp_path, text, message):
+    (tmp_path / "study.yaml").write_text(text)
+    with pytest.raises(ImmError, match=message) as caught:
+        read_study(tmp_path / "study.yaml")
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(tmp_path, encoding):
+    text = "tasks: {source: données.csv, split: [[no, yes]]}\r\ntraining: {learning_rate: 1e-2}\r\nlearners: L2\r\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    (variant,) = read_study(tmp_path / "mine.yaml", [4, 5], ["training.epochs=7"])
+    study = variant.study
+    assert (study.name, study.tasks.source, study.tasks.split) == (
+        "mine",
+        str(tmp_path / "données.csv"),
+        (("no", "yes"),),
+    )
+    assert (study.training.learning_rate, study.training.epochs, study.learners, study.seeds) == (
+        0.01,
+        7,
+        ("l2",),
+        (4, 5),
+    )
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from(_keys(Study)), VALUES)
+def test_any_value_gives_a_study_or_a_clear_error(key, value):
+    changed = with_value({"name": "any", "tasks": {"source": "digits", "split": 2}}, key, value)
+    try:
+        study = validated(Study, changed, PRESETS["digits"])
+    except ImmError as error:
+        assert str(error).startswith("digits.yaml: ")
+    else:
+        assert study.tasks.count >= 1

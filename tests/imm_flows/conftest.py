@@ -1,0 +1,94 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from ruamel.yaml import YAML
+
+from imm_flows.cli import imm
+from imm_flows.servers.embedded import prefect_server
+from imm_flows.store.workspace import Workspace
+
+
+@pytest.fixture(scope="session")
+def blank_home(tmp_path_factory):
+    """A workspace to copy, since creating a store takes seconds."""
+    home = tmp_path_factory.mktemp("blank")
+    Workspace(home).tracking_uri()
+    return home
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory):
+    """One real Prefect server for all tests that do not test its starting and stopping."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IMM_HOME", str(tmp_path_factory.mktemp("prefect")))
+        starting = prefect_server(scheduling=True)
+        server = starting.__enter__()
+    yield f"{server.url}/api"
+    APILogWorker.drain_all()
+    EventsWorker.drain_all()
+    starting.__exit__(None, None, None)
+
+
+@pytest.fixture
+def home(tmp_path, blank_home, monkeypatch):
+    home = shutil.copytree(blank_home, tmp_path / "a 100% wörkspace?")
+    monkeypatch.setenv("IMM_HOME", str(home))
+    monkeypatch.chdir(tmp_path)
+    return home
+
+
+@pytest.fixture
+def pipeline(home, prefect_url, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    return home
+
+
+@pytest.fixture
+def cli():
+    """Run a command in this process, and return what it printed."""
+
+    def invoke(*arguments):
+        done = CliRunner().invoke(imm, list(map(str, arguments)), catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    return invoke
+
+
+@pytest.fixture
+def write_table(tmp_path):
+    """Write a table in which each class is a well-separated blob."""
+
+    def write(name="table.csv", classes="abcd", count=40, seed=0):
+        labels = np.repeat(list(classes), count)
+        centres = np.array([np.random.default_rng(list(label.encode())).normal(size=6) for label in labels])
+        features = 3 * centres + np.random.default_rng(seed).normal(size=centres.shape)
+        pd.DataFrame(features).add_prefix("x").assign(label=labels).to_csv(tmp_path / name, index=False)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def write_study(tmp_path, write_table):
+    """Write a study of two small tasks, with any top-level key replaced."""
+    write_table()
+
+    def write(file="study.yaml", **changes):
+        study = {
+            "tasks": {"source": "table.csv", "split": 2},
+            "model": {"name": "mlp", "options": {"hidden": [16]}},
+            "training": {"epochs": 4, "batch_size": 16, "learning_rate": 0.02},
+            "learners": ["weight"],
+            "merges": ["mode"],
+        }
+        YAML().dump(study | changes, Path(tmp_path / file))
+        return str(tmp_path / file)
+
+    return write
