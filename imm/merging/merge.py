@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,9 @@ def merge(
     if method not in METHODS:
         raise ImmError(f"Unknown merge method '{method}'. Choose from {', '.join(METHODS)}.")
     chosen = METHODS[method]
+    if "covariances" in chosen.needs and not any(posterior.fisher for posterior in posteriors):
+        # The Fisher only serves the parameters that have no covariance, and those can take the mean.
+        chosen = replace(chosen, needs=("covariances",))
     _check_inputs(posteriors, method, (*chosen.needs, *(("fisher", "count") if variance else ())))
     if variance and (chosen.variance is None or prior <= 0):
         raise ImmError("A merged variance needs the mean or mode method, and a prior precision above 0.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from imm.merging.cov import cov
 from imm.merging.mean import mean, mean_variance
 from imm.merging.mode import mode, mode_variance
 from imm.merging.task_vectors import magmax, task_arithmetic, ties
@@ -26,6 +27,7 @@ class Method:
 METHODS = {
     "mean": Method(mean, variance=mean_variance),
     "mode": Method(mode, needs=("fisher",), variance=mode_variance),
+    "cov": Method(cov, needs=("fisher", "covariances"), exact=False),
     "task-arithmetic": Method(task_arithmetic, from_base=True),
     "ties": Method(ties, from_base=True),
     "magmax": Method(magmax, from_base=True),

@@ -1,0 +1,86 @@
+"""Bringing the class moments up to date with a merged trunk, and setting the head from them."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from imm.auto.policy import Head, clearly_lost, moment_head, vote, votes_of
+from imm.auto.probe import Probe, load_weights, moments_before, split_sample
+from imm.data.examples import Examples
+from imm.errors import ImmError
+from imm.moments.classes import Moments
+from imm.moments.features import feature_batches
+from imm.moments.linear import linear_rows
+from imm.moments.quadratic import QuadraticHead
+from imm.posterior import Posterior
+from imm.training.losses import Softmaxes
+
+
+def calibrate(
+    model: nn.Module,
+    previous: Posterior | None,
+    merged: Posterior,
+    train: Examples,
+    validation: Examples,
+    *,
+    decay: float = 1.0,
+    softmaxes: Softmaxes = (),
+    quadratic: bool = True,
+) -> Posterior:
+    """`merged` with class moments: the previous ones carried to its trunk, and the current task's added.
+
+    Labels index `merged.classes`. The model's weights are overwritten. The result's details name the `head`
+    for `set_head`, and give the held-out `carry_error`. `quadratic=False` rules out the quadratic head.
+    """
+    if not len(train):
+        raise ImmError("There are no examples to calibrate on.")
+    if previous is not None and merged.classes[: len(previous.classes)] != previous.classes:
+        raise ImmError("The classes must begin with those of the previous merge, in the same order.")
+    before = None
+    if previous is not None and _has_moved(previous, merged):
+        load_weights(model, previous)
+        before = Probe.run(model, previous.head, train, validation)
+    layer = load_weights(model, merged)
+    probe = Probe.run(model, merged.head, train, validation)
+
+    moments = moments_before(layer, previous).decayed(decay)
+    moments, error = (moments, 0.0) if before is None else probe.carry(moments, before)
+    moments = moments.add([(probe.features, probe.labels)])
+    moments = moments.add(feature_batches(model, merged.head, split_sample(train)[1]))
+
+    def votes_for(logits: torch.Tensor) -> torch.Tensor:
+        own, linear = (probe.restricted(one, softmaxes) for one in (logits, probe.linear_logits(moments)))
+        return vote(own, linear, probe.held_out_labels)
+
+    votes = votes_of(previous)
+    if quadratic and moment_head(moments, votes_of(None)) == "quadratic":
+        votes = votes + votes_for(QuadraticHead(moments)(probe.held_out))
+    head: Head = moment_head(moments, votes) if quadratic else "linear"
+    training = merged.details.get("training")
+    if training == "fresh" and len(train) >= moments.width:
+        with torch.no_grad():
+            trained = layer(probe.held_out.to(layer.weight)).float().cpu()
+        head = head if clearly_lost(votes_for(trained)) else "trained"
+    elif training == "anchored":
+        head = "trained"
+    details = {**merged.details, "head": head, "carry_error": error}
+    return replace(merged, moments={**moments.tensors(), "votes": votes}, details=details)
+
+
+def set_head(calibrated: Posterior) -> Posterior:
+    """The posterior with its head's rows set from its class moments, unless it keeps a trained head.
+
+    Under a quadratic head the rows are those of the linear one, so the state dict is a classifier by itself.
+    """
+    moments = Moments.of(calibrated)
+    if calibrated.details["head"] == "trained":
+        return calibrated
+    rows = zip(calibrated.head, linear_rows(moments, has_bias=len(calibrated.head) == 2), strict=True)
+    head = {name: tensor.to(calibrated.mean[name].dtype) for name, tensor in rows}
+    return replace(calibrated, mean={**calibrated.mean, **head})
+
+
+def _has_moved(previous: Posterior, merged: Posterior) -> bool:
+    trunk = (name for name in merged.mean if name not in merged.head)
+    return not all(torch.equal(previous.mean[name], merged.mean[name]) for name in trunk)

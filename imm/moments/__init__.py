@@ -1,0 +1,1 @@
+"""Class moments of the features, and the heads that follow from them."""

@@ -1,0 +1,111 @@
+"""The count, mean and covariance of each class's features."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from imm.errors import ImmError
+from imm.posterior import Posterior
+
+# With more numbers than this in all classes' covariances, one pooled covariance is kept.
+MOST_NUMBERS = 2**25
+# Features are summed in chunks of about this many, since an update costs the same for a few.
+CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Float32 tensors with a row for each output of the head. A class that was never seen has count 0."""
+
+    counts: Tensor
+    """[classes]: the evidence, in examples."""
+    means: Tensor
+    """[classes, features]."""
+    covariances: Tensor
+    """[classes, features, features] about each class's mean, or [1, features, features] when pooled."""
+
+    @classmethod
+    def empty(cls, classes: int, width: int) -> "Moments":
+        kept = classes if classes * width**2 <= MOST_NUMBERS else 1
+        return cls(torch.zeros(classes), torch.zeros(classes, width), torch.zeros(kept, width, width))
+
+    @classmethod
+    def of(cls, posterior: Posterior) -> "Moments":
+        if not posterior.moments:
+            raise ImmError("This posterior has no class moments. Calibrate it on the current task's data.")
+        return cls(*(posterior.moments[name] for name in ("counts", "means", "covariances")))
+
+    def grown(self, classes: int) -> "Moments":
+        """The same moments with empty rows added, pooled if that makes too many covariances."""
+        rows = len(self.counts)
+        if classes == rows:
+            return self
+        grown = self.empty(classes, self.width)
+        grown.counts[:rows], grown.means[:rows] = self.counts, self.means
+        if grown.is_pooled or self.is_pooled:
+            return replace(grown, covariances=self.pooled()[None])
+        grown.covariances[:rows] = self.covariances
+        return grown
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(vars(self))
+
+    @property
+    def width(self) -> int:
+        return self.means.shape[1]
+
+    @property
+    def is_pooled(self) -> bool:
+        return len(self.covariances) < len(self.counts)
+
+    def pooled(self) -> Tensor:
+        """The covariance within classes, each weighted by its count."""
+        if self.is_pooled:
+            return self.covariances[0]
+        return torch.tensordot(self.counts / self.counts.sum().clamp_min(1e-30), self.covariances, 1)
+
+    def decayed(self, decay: float) -> "Moments":
+        """The same moments as `decay` times the evidence."""
+        if not 0 < decay <= 1:
+            raise ImmError(f"decay must be above 0 and at most 1, not {decay}.")
+        # However long ago a class was last seen, it stays known.
+        return replace(self, counts=torch.where(self.counts > 0, (self.counts * decay).clamp_min(1e-6), 0))
+
+    def add(self, batches: Iterable[tuple[Tensor, Tensor]]) -> "Moments":
+        """The moments of the earlier examples and these features and labels together (Chan's update)."""
+        counts, means, covariances = (tensor.clone() for tensor in vars(self).values())
+        for features, labels in _chunks(batches):
+            for label in labels.unique().tolist():
+                own = features[labels == label]
+                before, added, mean = float(counts[label]), len(own), own.mean(0)
+                shift, share = mean - means[label], added / (before + added)
+                spread = torch.cat([own - mean, shift[None] * (before * share) ** 0.5])
+                weight = float(counts.sum()) if self.is_pooled else before
+                covariances[0 if self.is_pooled else label].addmm_(
+                    spread.T, spread, beta=weight / (weight + added), alpha=1 / (weight + added)
+                )
+                means[label] += share * shift
+                counts[label] += added
+        return Moments(counts, means, covariances)
+
+
+def with_ridge(covariance: Tensor, ridge: float) -> Tensor:
+    """The covariance in float64, with `ridge` added to its diagonal."""
+    widened = covariance.to(torch.float64, copy=True)
+    widened.diagonal().add_(ridge)
+    return widened
+
+
+def _chunks(batches: Iterable[tuple[Tensor, Tensor]]) -> Iterable[tuple[Tensor, Tensor]]:
+    features: list[Tensor] = []
+    labels: list[Tensor] = []
+    for batch_features, batch_labels in batches:
+        features.append(batch_features)
+        labels.append(batch_labels)
+        if sum(map(len, labels)) >= CHUNK:
+            yield torch.cat(features), torch.cat(labels)
+            features, labels = [], []
+    if labels:
+        yield torch.cat(features), torch.cat(labels)
