@@ -12,3 +12,11 @@ deployments:
   - name: merge
     entrypoint: imm_flows.flows.remerge.remerge
     work_pool: {name: imm}
+
+  - name: update
+    entrypoint: imm_flows.flows.update.update_project
+    parameters: {project: "{{ $IMM_PROJECT }}"}
+    schedules:
+      - cron: "0 3 * * 1"
+    concurrency_limit: 1
+    work_pool: {name: imm}

@@ -50,9 +50,7 @@ def source_files(reference: str) -> list[Path]:
     else:
         search = sys.path
         if not (files := list(_module_files(module, search))[::-1]):
-            raise ImmError(
-                f"There is no module {module!r}. Install it, or name its file: path/to/file.py:name."
-            )
+            raise ImmError(f"There is no module {module!r}. Install it, or name its file: path/to/file.py:name.")
     for file in files:  # the list grows as imports are found
         if not _is_installed(file):
             files += [new for new in dict.fromkeys(_imported(file, search)) if new not in files]
@@ -110,9 +108,7 @@ def _import_file(file: Path) -> ModuleType:
 
 def _forget_siblings(folder: Path, files: list[Path]) -> None:
     """Drop older versions of the folder's modules, and another folder's modules of the same names."""
-    tops = {
-        file.relative_to(folder).parts[0].removesuffix(".py") for file in files if file.is_relative_to(folder)
-    }
+    tops = {file.relative_to(folder).parts[0].removesuffix(".py") for file in files if file.is_relative_to(folder)}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in tops and name.partition(".")[0] not in sys.builtin_module_names:
             file = getattr(module, "__file__", None)
@@ -141,12 +137,7 @@ def _module_files(name: str, search: list[str]) -> Iterator[Path]:
     parts = name.split(".")
     for depth, part in enumerate(parts):
         spec = PathFinder.find_spec(part, search)
-        if (
-            spec is None
-            and depth == 0
-            and search[-len(sys.path) :] == sys.path
-            and part not in sys.stdlib_module_names
-        ):
+        if spec is None and depth == 0 and search[-len(sys.path) :] == sys.path and part not in sys.stdlib_module_names:
             spec = importlib.util.find_spec(part) if part != "__main__" else None  # an editable install
         if spec is None:
             return

@@ -20,9 +20,7 @@ def pick_device(name: str = "auto") -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ImmError(
-            f"Device '{name}' is not available here. Use auto, cpu, cuda, cuda:N or mps."
-        ) from error
+        raise ImmError(f"Device '{name}' is not available here. Use auto, cpu, cuda, cuda:N or mps.") from error
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -102,6 +102,11 @@ class Posterior:
         metadata = {"imm": json.dumps({"format": FORMAT_VERSION, **header}, sort_keys=True)}
         write_tensors(tensors, Path(path), metadata)
 
+    def export(self, path: str | PathLike[str]) -> None:
+        """Write the mean alone, as a plain safetensors state dict with the classes and details as metadata."""
+        state = {name: tensor.clone() if name in self.tied else tensor for name, tensor in self.mean.items()}
+        write_tensors(state, Path(path), {"imm.model": json.dumps({"classes": self.classes, **self.details})})
+
     @classmethod
     def load(cls, *paths: str | PathLike[str]) -> "Posterior":
         """Open a saved posterior lazily. Further files add to the first, and replace what it also holds."""
@@ -141,9 +146,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], list[str]]:
         raise ImmError(f"{path} holds plain tensors, not a posterior. Write it with Posterior.save.")
     header = json.loads(metadata["imm"])
     if (version := header.pop("format")) > FORMAT_VERSION:
-        raise ImmError(
-            f"{path} has format {version}, and this imm reads up to {FORMAT_VERSION}. Upgrade imm."
-        )
+        raise ImmError(f"{path} has format {version}, and this imm reads up to {FORMAT_VERSION}. Upgrade imm.")
     return header, keys
 
 

@@ -15,8 +15,6 @@ def derive_seed(*parts: object) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's global generators inside the block, and give the caller's state back after it."""
-    with torch.random.fork_rng(
-        devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    ):
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         torch.manual_seed(seed)
         yield

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from imm_flows.flows.remerge import remerge as remerge
     from imm_flows.flows.report import build_report as build_report
     from imm_flows.flows.study import run_study as run_study
+    from imm_flows.flows.update import update_project as update_project
+    from imm_flows.prediction import load_model as load_model
     from imm_flows.prediction import predict as predict
+    from imm_flows.projects.status import rollback as rollback
     from imm_flows.results.frames import load_results as load_results
     from imm_flows.verification import verify as verify
 
@@ -36,6 +39,9 @@ _MODULES = {
     "build_report": "flows.report",
     "verify": "verification",
     "predict": "prediction",
+    "load_model": "prediction",
+    "update_project": "flows.update",
+    "rollback": "projects.status",
     "load_results": "results.frames",
 }
 __all__ = [*_MODULES]

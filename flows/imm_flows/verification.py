@@ -7,13 +7,13 @@ import torch
 from imm.errors import ImmError
 from imm.posterior import GROUPS, Posterior
 from imm_flows.display import progress_bar
+from imm_flows.steps.auto import Fold, SetHead
 from imm_flows.steps.merge import Derived, Merge
-from imm_flows.steps.step import refs_in
 from imm_flows.steps.work import open_posterior
-from imm_flows.store.records import Record
+from imm_flows.store.records import Record, refs_in
 from imm_flows.store.store import Store
 
-DERIVED: dict[str, type[Derived]] = {Merge.kind: Merge}
+DERIVED: dict[str, type[Derived]] = {step.kind: step for step in (Merge, Fold, SetHead)}
 TOLERANCE = 1e-5
 """The relative error allowed for each tensor, in norm, where a linear solver is involved."""
 
@@ -47,7 +47,7 @@ def verify(run_id: str) -> Verdict:
                 verdict.largest_error = max(verdict.largest_error, _recompute(store, record))
                 verdict.recomputed += 1
                 pending += refs_in(record.step)
-            elif ref.kind == "result":
+            elif ref.kind in ("result", "update"):
                 pending += refs_in(record.step["weights"])
     return verdict
 

@@ -141,9 +141,7 @@ class _Accumulator:
         gradients = logits.nbytes + sum(tap.nbytes for tap in taps)
         budget = MAX_BYTES
         if self.device.type == "cpu":
-            budget = min(
-                budget, max(CPU_BYTES, CPU_BYTES_PER_WEIGHT_BYTE * sum(p.nbytes for p in self.totals))
-            )
+            budget = min(budget, max(CPU_BYTES, CPU_BYTES_PER_WEIGHT_BYTE * sum(p.nbytes for p in self.totals)))
         directions = max(1, min(self.directions.count(logits.shape[1]), MAX_DIRECTIONS, budget // gradients))
         examples = min(MAX_EXAMPLES, budget // (activations + directions * gradients))
         return _Plan(tracer, max(1, examples) if tracer.strategy < Strategy.LOOP else 1, directions)

@@ -59,9 +59,7 @@ def _linear(total: Tensor, function: Function, arguments: Arguments, gradients: 
     add_weight_squares(total[None], arguments["input"], matrices)
 
 
-def _convolution(
-    total: Tensor, function: Function, arguments: Arguments, gradients: Sequence[Tensor]
-) -> None:
+def _convolution(total: Tensor, function: Function, arguments: Arguments, gradients: Sequence[Tensor]) -> None:
     outputs, channels, *kernel = total.shape
     groups = arguments.get("groups", 1)
     squares = total.new_zeros(groups, outputs // groups, total[0].numel())
@@ -95,9 +93,7 @@ def _patches(arguments: Arguments, kernel: Sequence[int], groups: int) -> Tensor
     return grouped.movedim(-2, 1)
 
 
-def _normalisation(
-    total: Tensor, function: Function, arguments: Arguments, gradients: Sequence[Tensor]
-) -> None:
+def _normalisation(total: Tensor, function: Function, arguments: Arguments, gradients: Sequence[Tensor]) -> None:
     rule = RULES[function]
     plain = {
         name: value.to(total.dtype) if isinstance(value, Tensor) else value

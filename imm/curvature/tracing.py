@@ -119,9 +119,7 @@ class Tracer:
 class _Interceptor(TorchFunctionMode):
     """Sees each torch call of one forward pass: taps layers, and swaps in the per-example copies."""
 
-    def __init__(
-        self, tracer: Tracer, taps: list[Tap], copies: Mapping[Tensor, Tensor], marker: Tensor | None
-    ) -> None:
+    def __init__(self, tracer: Tracer, taps: list[Tap], copies: Mapping[Tensor, Tensor], marker: Tensor | None) -> None:
         super().__init__()
         self.tracer, self.taps, self.copies, self.marker = tracer, taps, copies, marker
         self.unclaimed = tracer.parameters - tracer.general
@@ -146,9 +144,7 @@ class _Interceptor(TorchFunctionMode):
     def _claim(self, function: Function, arguments: Arguments) -> bool:
         """Take the call's weight and bias for its rule, if that is all there is to the layer."""
         own = [arguments[name] for name in ("weight", "bias") if arguments.get(name) is not None]
-        others = {
-            v for k, v in arguments.items() if isinstance(v, Tensor) and k not in ("input", "weight", "bias")
-        }
+        others = {v for k, v in arguments.items() if isinstance(v, Tensor) and k not in ("input", "weight", "bias")}
         claimable = (
             arguments.get("weight") is not None
             and len(self.unclaimed.intersection(own)) == len(own)

@@ -72,9 +72,7 @@ def _read_mnist(name: str, roots: list[Path]) -> list[Labelled]:
                 return array
         dataset, packed = _torchvision(name), f"{file}.gz"
         urls = [mirror + packed for mirror in dataset.mirrors]
-        data = gzip.decompress(
-            _archive(packed, dict(dataset.resources)[packed], folders, urls, unpacked).read_bytes()
-        )
+        data = gzip.decompress(_archive(packed, dict(dataset.resources)[packed], folders, urls, unpacked).read_bytes())
         with _replacing(folders[-1] / file) as partial:
             partial.write_bytes(data)
         return read(file)

@@ -31,9 +31,7 @@ def read_labelled(path: Path, label: str, ignore: Sequence[str]) -> tuple[pd.Dat
     if (missing := labels.isna() | labels.astype(str).str.strip().eq("")).any():
         raise ImmError(f"{path}, row {missing.idxmax()}: the label is missing.")
     if (broken := labels.astype(str).str.strip().str.contains("\n")).any():
-        raise ImmError(
-            f"{path}, row {broken.idxmax()}: the label runs over several lines. Is a quote unclosed?"
-        )
+        raise ImmError(f"{path}, row {broken.idxmax()}: the label runs over several lines. Is a quote unclosed?")
     left_out = set(map(folded, [label, *ignore]))
     features = frame.loc[:, [folded(column) not in left_out for column in frame.columns]]
     if features.columns.empty:
@@ -81,9 +79,7 @@ def column_places(columns: Sequence[Any] | pd.Index, wanted: Sequence[str], wher
 def numbers(frame: pd.DataFrame, where: object) -> NDArray[np.float64]:
     """The cells as finite numbers, or an error that names the first cell that is none."""
     columns = [column for _, column in frame.items()]
-    comma = any(
-        map(_has_decimal_comma, columns)
-    )  # then it holds for the whole table, and a point is an error
+    comma = any(map(_has_decimal_comma, columns))  # then it holds for the whole table, and a point is an error
     table = np.stack([_parse(column, decimal_comma=comma) for column in columns], axis=1)
     if len(bad := np.argwhere(~(np.abs(table) <= np.finfo(np.float32).max))):
         row, place = bad[0]
@@ -155,12 +151,10 @@ def _find_header(path: Path, expected: Sequence[str]) -> tuple[str, list[list[st
     separator, header = max(found, key=lambda at: (found[at], len(rows[at]) > 1))
     for index in range(header):
         row = rows[separator, index]
-        if len(row) >= len(rows[separator, header]) and sum(
-            not re.search(r"[^\d\W]", cell) for cell in row
-        ) * 2 > len(row):
-            raise ImmError(
-                f"{path}, row {index + 1}: there is data above the header, which is row {header + 1}."
-            )
+        if len(row) >= len(rows[separator, header]) and sum(not re.search(r"[^\d\W]", cell) for cell in row) * 2 > len(
+            row
+        ):
+            raise ImmError(f"{path}, row {index + 1}: there is data above the header, which is row {header + 1}.")
     return separator, tops[separator], header
 
 

@@ -72,9 +72,7 @@ class _DatasetItems:
     def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> Store:
         images = for_images(preprocessing) if isinstance(self.first, Image.Image) else None
         if images is None and preprocessing != Preprocessing():
-            raise ImmError(
-                f"{self.name} gives tensors, but the other data needs {preprocessing.kind} preprocessing."
-            )
+            raise ImmError(f"{self.name} gives tensors, but the other data needs {preprocessing.kind} preprocessing.")
         # Decoding a Dataset once would freeze its own random augmentation.
         return Decoded(_DatasetReader(self, rows, images), preprocessing, stream=stream or self.is_random)
 
@@ -114,14 +112,10 @@ def _scan(dataset: Any, name: str, classes: list[str] | None) -> Labelled:
         for row in range(len(dataset)):
             inputs, label = _item(dataset, name, row)
             if _layout(inputs) != _layout(first):
-                raise ImmError(
-                    f"{name}, item {row}: {_layout(inputs)} differs from item 0's {_layout(first)}."
-                )
+                raise ImmError(f"{name}, item {row}: {_layout(inputs)} differs from item 0's {_layout(first)}.")
             if classes and not isinstance(label, str):
                 if not 0 <= label < len(classes):
-                    raise ImmError(
-                        f"{name}, item {row}: label {label} is not one of {len(classes)} `.classes`."
-                    )
+                    raise ImmError(f"{name}, item {row}: label {label} is not one of {len(classes)} `.classes`.")
                 label = classes[label]
             names.append(class_name(label))
             digests += _digest(inputs)

@@ -3,20 +3,20 @@
 import hashlib
 import io
 import math
-import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from imm.data.folders import is_visible, refuse, visible_files
 from imm.data.labelled import Labelled, Source, group_by_class
 from imm.data.names import class_name
 from imm.data.preprocessing import MAX_PIXELS, ImagePreprocessing, Preprocessing
@@ -31,7 +31,6 @@ _PARTS = {
     "validation": "validation",
     "test": "test",
 }
-_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 # Other image formats are left out because Pillow hands some of them, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 
@@ -41,31 +40,20 @@ T = TypeVar("T")
 def read_folder(folder: Path) -> Source:
     """Read class folders, or `train`, `test` and `val` folders of them. Files are hashed but not decoded."""
     children = _folders(folder)
-    if not any(
-        child.name.lower() == "train" and any(map(Path.is_dir, _visible(child))) for child in children
-    ):
+    if not any(child.name.lower() == "train" and any(map(Path.is_dir, _visible(child))) for child in children):
         return Source(str(folder), _read_classes(folder))
     parts: dict[str, Labelled] = {}
     for child in children:
         part = _PARTS.get(child.name.lower())
         if part is None or part in parts:
-            raise ImmError(
-                f"{child} is beside a train folder, where only one test and one val folder belong."
-            )
+            raise ImmError(f"{child} is beside a train folder, where only one test and one val folder belong.")
         parts[part] = _read_classes(child)
     return Source(str(folder), **parts)
 
 
 def image_files(folder: Path) -> list[str]:
-    """Every file at any depth, except hidden ones. Any that is no image is named when it is decoded."""
-    files = []
-    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
-        here = Path(parent)
-        if here.is_symlink() and here.resolve() in {above.resolve() for above in here.parents}:
-            raise ImmError(f"{parent} links to a folder that holds it.")
-        folders[:] = filter(_is_visible, folders)
-        files += [f"{parent}{os.sep}{name}" for name in names if _is_visible(name)]
-    if not files:
+    """Every visible file. Any that is no image is named when it is decoded."""
+    if not (files := visible_files(folder)):
         raise ImmError(f"{folder} holds no images.")
     return files
 
@@ -218,17 +206,9 @@ def _folders(folder: Path) -> list[Path]:
 
 def _visible(folder: Path) -> list[Path]:
     try:
-        return sorted(child for child in folder.iterdir() if _is_visible(child.name))
+        return sorted(child for child in folder.iterdir() if is_visible(child.name))
     except OSError as error:
-        _refuse(error)
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
-
-
-def _refuse(error: OSError) -> NoReturn:
-    raise ImmError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        refuse(error)
 
 
 def _file_digest(path: str) -> bytes:
@@ -238,7 +218,7 @@ def _file_digest(path: str) -> bytes:
             while block := file.read(2**16):
                 digest.update(block)
     except OSError as error:
-        _refuse(error)
+        refuse(error)
     return digest.digest()
 
 

@@ -21,9 +21,7 @@ class Preprocessing:
     kind: ClassVar[str] = "none"
 
     def to_json(self) -> dict[str, Any]:
-        fields = {
-            key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()
-        }
+        fields = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
         return {"kind": self.kind, **fields}
 
 
@@ -107,9 +105,7 @@ class TablePreprocessing(Preprocessing):
 
 def preprocessing_from_json(stored: dict[str, Any]) -> Preprocessing:
     kinds = {kind.kind: kind for kind in (Preprocessing, ImagePreprocessing, TablePreprocessing)}
-    fields: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
-    }
+    fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
     try:
         return kinds[fields.pop("kind")](**fields)
     except (KeyError, TypeError) as error:

@@ -24,9 +24,7 @@ def open_source(name: str, *, download_dir: Path, label: str = "label", ignore: 
         return read_built_in(name, download_dir)
     if is_reference(name) and not Path(name).exists():
         return read_dataset(name)
-    if not Path(name).exists() and (
-        near := difflib.get_close_matches(Path(name).name.lower(), BUILT_IN, 1, 0.75)
-    ):
+    if not Path(name).exists() and (near := difflib.get_close_matches(Path(name).name.lower(), BUILT_IN, 1, 0.75)):
         raise ImmError(f"{name} does not exist. Did you mean the built-in data set {near[0]!r}?")
     return _read_path(Path(name), label, ignore)
 
@@ -50,7 +48,5 @@ def _read_path(path: Path, label: str, ignore: Sequence[str]) -> Source:
     if path.is_dir():
         return read_folder(path)
     if path.suffix.lower() not in TABLE_SUFFIXES:
-        raise ImmError(
-            f"{path} is neither a folder of class folders nor a table ({', '.join(TABLE_SUFFIXES)})."
-        )
+        raise ImmError(f"{path} is neither a folder of class folders nor a table ({', '.join(TABLE_SUFFIXES)}).")
     return read_table(path, label, ignore)

@@ -45,7 +45,5 @@ class _Rows:
         places = column_places(self.columns, table.columns, self.path)
         if extra := sorted(set(range(len(self.columns))) - set(places)):
             name = self.columns[extra[0]]
-            raise ImmError(
-                f"{self.path} has a column {name!r} that the first table lacks; list it under `ignore`."
-            )
+            raise ImmError(f"{self.path} has a column {name!r} that the first table lacks; list it under `ignore`.")
         return Decoded(TensorReader(table.scale(self.values[rows.numpy()[:, None], places])), table)

@@ -81,9 +81,7 @@ def split_by_class(
         sizes = [len(group) for group in groups]
         raise ImmError(f"Shared labels need equally many classes in each task, not {sizes}.")
     places = tuple(str(place) for place in range(len(groups[0])))
-    return replace(
-        sequence, tasks=tuple(replace(task, classes=places) for task in sequence.tasks), classes=places
-    )
+    return replace(sequence, tasks=tuple(replace(task, classes=places) for task in sequence.tasks), classes=places)
 
 
 def permuted(source: Source, count: int, options: Options = DEFAULTS) -> TaskSequence:
@@ -129,9 +127,7 @@ def _groups(source: Source, split: int | Sequence[Sequence[str]]) -> list[tuple[
 def _numbers(count: int, options: Options) -> Sequence[int]:
     numbers = options.order or range(1, count + 1)
     if not numbers or len(set(numbers)) < len(numbers) or not all(1 <= n <= count for n in numbers):
-        raise ImmError(
-            f"The order must list tasks from 1 to {count}, each at most once, not {list(numbers)}."
-        )
+        raise ImmError(f"The order must list tasks from 1 to {count}, each at most once, not {list(numbers)}.")
     return numbers
 
 
@@ -151,9 +147,7 @@ def _sequence(
     parts = {number: _parts(*plans[number - 1], options) for number in _numbers(len(plans), options)}
     first = next(iter(parts.values()))[0]
     preprocessing = options.preprocessing or _fit(first, options)
-    size = sum(
-        len(part.rows) * part.items.row_bytes(preprocessing) for task in parts.values() for part in task
-    )
+    size = sum(len(part.rows) * part.items.row_bytes(preprocessing) for task in parts.values() for part in task)
     stream = size > options.max_memory_mb * 2**20
 
     def examples(part: _Part) -> Examples:
@@ -162,9 +156,7 @@ def _sequence(
     tasks = tuple(Task(f"task-{n}", plans[n - 1][1], *map(examples, task)) for n, task in parts.items())
     shapes = {part.store.shape for task in tasks for part in (task.train, task.validation, task.test)}
     if len(shapes) > 1:
-        raise ImmError(
-            f"One model cannot take inputs of the shapes {' and '.join(sorted(map(str, shapes)))}."
-        )
+        raise ImmError(f"One model cannot take inputs of the shapes {' and '.join(sorted(map(str, shapes)))}.")
     return TaskSequence(tasks, classes, preprocessing, shapes.pop())
 
 
@@ -173,9 +165,7 @@ def _refuse_respellings(classes: Sequence[str]) -> None:
     spellings: dict[str, str] = {}
     for name in classes:
         if len(name) > 1 and (other := spellings.setdefault(folded(name), name)) != name:
-            raise ImmError(
-                f"The classes {other!r} and {name!r} look like one. Spell them alike, or rename one."
-            )
+            raise ImmError(f"The classes {other!r} and {name!r} look like one. Spell them alike, or rename one.")
 
 
 def _fit(train: _Part, options: Options) -> Preprocessing:

@@ -32,9 +32,7 @@ class Plane:
     def at(self, x: float, y: float) -> dict[str, Tensor]:
         flat = self._origin + self._axes @ self._axes.new_tensor([x, y])
         parts = flat.split([tensor.numel() for tensor in self._shapes.values()])
-        return {
-            name: part.view_as(like) for (name, like), part in zip(self._shapes.items(), parts, strict=True)
-        }
+        return {name: part.view_as(like) for (name, like), part in zip(self._shapes.items(), parts, strict=True)}
 
     def _flat(self, state: State) -> Tensor:
         parts = []

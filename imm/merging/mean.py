@@ -15,8 +15,7 @@ def mean(terms: Terms) -> Merged:
 def mean_variance(terms: Terms, merged: Tensor, prior: float) -> Tensor:
     """Σ αₖ(Σₖ + (μₖ − μ)²), where Σₖ = 1 / (NₖFₖ + τ)."""
     return total(
-        term.alpha * (1 / (term.posterior.count * term.fisher + prior) + (term.mean - merged) ** 2)
-        for term in terms
+        term.alpha * (1 / (term.posterior.count * term.fisher + prior) + (term.mean - merged) ** 2) for term in terms
     )
 
 

@@ -71,9 +71,7 @@ def merge(
             merged["variance"] = chosen.variance(terms, merged["mean"], prior)
         dtype = last.mean[name].dtype
         for group, tensor in merged.items():
-            groups[group][name] = tensor.to(
-                dtype if group == "mean" else torch.promote_types(dtype, torch.float32)
-            )
+            groups[group][name] = tensor.to(dtype if group == "mean" else torch.promote_types(dtype, torch.float32))
     groups["mean"] = {name: groups["mean"][tied.get(name, name)] for name in last.mean}
 
     tensors: dict[str, Any] = {group: Tensors(items) for group, items in groups.items()}
@@ -122,9 +120,7 @@ def _check_inputs(posteriors: Sequence[Posterior], method: str, needs: Sequence[
         if stray := set(posterior.fisher) - names:
             raise ImmError(f"Posterior {number} has a Fisher for '{min(stray)}', which is not in its mean.")
         if bool(posterior.classes) != bool(posteriors[0].classes):
-            raise ImmError(
-                "Some posteriors name their classes and some do not. Give `classes` to all or none."
-            )
+            raise ImmError("Some posteriors name their classes and some do not. Give `classes` to all or none.")
         if not posterior.head and posterior.classes != posteriors[0].classes:
             raise ImmError(f"Posterior {number} has other classes than the first, and no head to align.")
         for need in needs:

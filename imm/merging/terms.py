@@ -94,19 +94,16 @@ class Terms:
             shape = posterior.mean[self.name].shape
             if self.name in posterior.fisher and (other := posterior.fisher[self.name].shape) != shape:
                 raise ImmError(
-                    f"'{self.name}' in posterior {number} has shape {list(shape)}, "
-                    f"but its Fisher has {list(other)}."
+                    f"'{self.name}' in posterior {number} has shape {list(shape)}, but its Fisher has {list(other)}."
                 )
             if self.is_head and shape[0] != len(posterior.classes):
                 raise ImmError(
-                    f"'{self.name}' in posterior {number} has {shape[0]} rows "
-                    f"for {len(posterior.classes)} classes."
+                    f"'{self.name}' in posterior {number} has {shape[0]} rows for {len(posterior.classes)} classes."
                 )
             first = shape if first is None else first
             if shape[self.is_head :] != first[self.is_head :]:
                 raise ImmError(
-                    f"'{self.name}' has shape {list(first)} in posterior 1 "
-                    f"and {list(shape)} in posterior {number}."
+                    f"'{self.name}' has shape {list(first)} in posterior 1 and {list(shape)} in posterior {number}."
                 )
 
 

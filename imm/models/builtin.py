@@ -20,9 +20,7 @@ def mlp(
 ) -> nn.Sequential:
     """A ReLU perceptron. With `init_std`, weights are truncated normal and biases 0.1, as in the paper."""
     widths = [math.prod(input_shape), *hidden]
-    layers: OrderedDict[str, nn.Module] = OrderedDict(
-        flatten=nn.Flatten(), dropout0=nn.Dropout(input_dropout)
-    )
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten(), dropout0=nn.Dropout(input_dropout))
     for number, (inputs, outputs) in enumerate(pairwise(widths), 1):
         layers[f"hidden{number}"] = nn.Linear(inputs, outputs)
         layers[f"relu{number}"] = nn.ReLU()

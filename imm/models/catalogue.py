@@ -39,11 +39,7 @@ def locate(name: str) -> tuple[Literal["built-in", "factory", "torchvision", "ti
     near = difflib.get_close_matches(bare, known, 1)
     raise ImmError(
         f"Unknown model '{name}'. "
-        + (
-            f"Did you mean '{near[0]}'?"
-            if near
-            else "Use mlp, cnn, a torchvision or timm name, or FILE.py:FACTORY."
-        )
+        + (f"Did you mean '{near[0]}'?" if near else "Use mlp, cnn, a torchvision or timm name, or FILE.py:FACTORY.")
     )
 
 
@@ -66,12 +62,10 @@ def build_model(
 
         factory = partial(torchvision.models.get_model, bare, weights="DEFAULT" if pretrained else None)
     else:
-        if pretrained:
-            raise ImmError(f"Only torchvision and timm models can be pretrained. Give '{name}' a checkpoint.")
+        if pretrained and source == "built-in":
+            raise ImmError(f"There are no published weights for '{name}'. Give it a checkpoint.")
         factory = BUILT_IN[bare] if source == "built-in" else load_factory(bare)
-    return call_factory(
-        name, factory, {"input_shape": input_shape, "num_classes": num_classes}, options or {}
-    )
+    return call_factory(name, factory, {"input_shape": input_shape, "num_classes": num_classes}, options or {})
 
 
 def call_factory(

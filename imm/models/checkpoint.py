@@ -39,9 +39,7 @@ def load_checkpoint(model: nn.Module, head: Sequence[str], path: Path) -> None:
 
 def _read(path: Path) -> Mapping[str, Tensor]:
     try:
-        stored = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
+        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except Exception as error:
         raise ImmError(
             f"Cannot read checkpoint {path} ({type(error).__name__}). "

@@ -57,9 +57,7 @@ def resize_head(model: nn.Module, head: Sequence[str], rows: int) -> None:
     setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", rows)
 
 
-def add_classes(
-    model: nn.Module, head: Sequence[str], classes: Sequence[str], new: Sequence[str]
-) -> tuple[str, ...]:
+def add_classes(model: nn.Module, head: Sequence[str], classes: Sequence[str], new: Sequence[str]) -> tuple[str, ...]:
     """Grow the head by the classes that it lacks, and return all its classes. Known ones keep their rows."""
     grown = tuple(dict.fromkeys([*classes, *new]))
     if len(grown) > len(classes):

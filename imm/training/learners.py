@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from imm.auto.controls import keep_trunk
+from imm.auto.learn import learn_auto
 from imm.training.ewc import learn_with_ewc, learn_with_online_ewc
 from imm.training.joint import learn_jointly
 from imm.training.lesson import Transfer
@@ -25,6 +27,8 @@ class Learner:
     """The option that tuning varies."""
     own_model: Callable[..., nn.Module] | None = None
     """The network that it brings. Such a learner needs task identity, and has no merge."""
+    moments: bool = False
+    """Whether it brings its own merge, and a head set from class moments."""
 
     def options(self, transfer: Transfer) -> dict[str, float]:
         parameters = inspect.signature(self.learn).parameters.values()
@@ -42,4 +46,7 @@ LEARNERS = {
     "progressive": Learner(learn_progressively, own_model=ProgressiveNetwork),
     "pathnet": Learner(learn_with_pathnet, own_model=PathNet),
     "joint": Learner(learn_jointly),
+    "auto": Learner(learn_auto, moments=True),
+    "frozen": Learner(keep_trunk, moments=True),
+    "untrained": Learner(keep_trunk, moments=True),
 }

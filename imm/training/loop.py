@@ -57,9 +57,7 @@ def train(
     with _training_mode(model, settings) as needs_pairs, fast_dropout(model):
         for epoch in range(settings.epochs):
             epoch_seed = derive_seed(seed, epoch)
-            batches = examples.batches(
-                settings.batch_size, device=device, seed=epoch_seed, augment=settings.augment
-            )
+            batches = examples.batches(settings.batch_size, device=device, seed=epoch_seed, augment=settings.augment)
             with seeded(epoch_seed):
                 for inputs, labels in batches:
                     if settings.schedule == "cosine":

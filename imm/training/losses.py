@@ -20,13 +20,9 @@ def restrictor(softmaxes: Softmaxes, device: torch.device) -> Callable[[Tensor, 
     group = torch.full((max(map(max, softmaxes)) + 1,), -1, device=device)
     for number, outputs in enumerate(softmaxes):
         group[list(outputs)] = number
-    return lambda logits, labels: logits[:, : len(group)].masked_fill(
-        group != group[labels, None], -torch.inf
-    )
+    return lambda logits, labels: logits[:, : len(group)].masked_fill(group != group[labels, None], -torch.inf)
 
 
 def cross_entropy(model: nn.Module, softmaxes: Softmaxes = ()) -> Loss:
     restrict = restrictor(softmaxes, device_of(model))
-    return lambda inputs, labels: nn.functional.cross_entropy(
-        restrict(logits_of(model, inputs), labels), labels
-    )
+    return lambda inputs, labels: nn.functional.cross_entropy(restrict(logits_of(model, inputs), labels), labels)

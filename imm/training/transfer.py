@@ -62,9 +62,7 @@ def drop_transfer(model: nn.Module, rate: float, inputs: Inputs) -> Iterator[lis
     weighted = [name for name in called if isinstance(modules[name], WEIGHT_LAYERS)]
     covered = dict.fromkeys(name for name in weighted if name != weighted[-1])
     after_first = called[called.index(weighted[0]) :] if covered else []
-    dropouts = [
-        modules[name] for name in after_first if isinstance(modules[name], nn.modules.dropout._DropoutNd)
-    ]
+    dropouts = [modules[name] for name in after_first if isinstance(modules[name], nn.modules.dropout._DropoutNd)]
     anchors = {name: copy.deepcopy(modules[name]).requires_grad_(False) for name in covered}
     with ExitStack() as stack:
         stack.enter_context(replaced_forward(dropouts, lambda layer, inputs: inputs))

@@ -14,9 +14,7 @@ def own_search_path(monkeypatch):
 
 def project(folder, width=1):
     (folder / "parts").mkdir(parents=True, exist_ok=True)
-    (folder / "net.py").write_text(
-        "import json, pytest, imm.errors\nfrom parts import block\nmake = block.make\n"
-    )
+    (folder / "net.py").write_text("import json, pytest, imm.errors\nfrom parts import block\nmake = block.make\n")
     (folder / "parts/block.py").write_text("from .sizes import WIDTH\ndef make(): return WIDTH\n")
     (folder / "parts/sizes.py").write_text(f"WIDTH = {width}\n")
     return f"{folder}/net.py:make"
@@ -32,9 +30,7 @@ def test_the_digest_covers_the_users_own_imports_and_nothing_else(tmp_path):
 
 
 def test_a_file_runs_with_its_own_siblings_as_they_are_now(tmp_path):
-    widths = [
-        load_factory(project(tmp_path / folder, width))() for folder, width in [("a", 1), ("b", 2), ("b", 3)]
-    ]
+    widths = [load_factory(project(tmp_path / folder, width))() for folder, width in [("a", 1), ("b", 2), ("b", 3)]]
     assert widths == [1, 2, 3]
 
 

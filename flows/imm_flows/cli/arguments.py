@@ -1,4 +1,4 @@
-"""Kinds of argument that several commands take."""
+"""What several commands do before their work: checking arguments, and placing Prefect's state."""
 
 import os
 from collections.abc import Callable
@@ -28,3 +28,11 @@ def output_file(context: click.Context, parameter: click.Parameter, text: str | 
     if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise click.BadParameter(f"the folder {path.parent} does not exist or cannot be written")
     return path
+
+
+def keep_prefect_in_workspace() -> None:
+    """Prefect fixes its home on import. Without a server of the user's, their profiles play no part."""
+    from imm_flows.store.workspace import Workspace
+
+    if not os.environ.get("PREFECT_API_URL"):
+        os.environ["PREFECT_HOME"] = str(Workspace.current().folder("prefect"))

@@ -1,8 +1,5 @@
 """Commands that read what is stored."""
 
-import os
-import time
-from contextlib import ExitStack, suppress
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -30,9 +27,7 @@ def verify(run_id: str) -> None:
 
 @click.command()
 @click.argument("study", required=False)
-@click.option(
-    "--limit", default=100, type=click.IntRange(1), show_default=True, help="List this many at most."
-)
+@click.option("--limit", default=100, type=click.IntRange(1), show_default=True, help="List this many at most.")
 def runs(study: str | None, limit: int) -> None:
     """List the newest results with their run ids, of one study or of all."""
     from imm_flows.cli.tables import print_table
@@ -69,7 +64,7 @@ def runs(study: str | None, limit: int) -> None:
 def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None:
     """Name the class of an image, a folder of images or a table's rows.
 
-    MODEL is a run id. If its model is your own code, that code is imported.
+    MODEL is a run id, or a project file for its champion. If its model is your own code, that code is imported.
     """
     from imm_flows import prediction
     from imm_flows.cli.tables import printable
@@ -83,35 +78,19 @@ def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None
         click.echo(f"Wrote {len(frame)} predictions to {csv}.")
     else:
         rows = frame.itertuples(index=False)
-        click.echo(
-            "\n".join(f"{printable(item)}\t{printable(name)}\t{chance:.3f}" for item, name, chance in rows)
-        )
+        click.echo("\n".join(f"{printable(item)}\t{printable(name)}\t{chance:.3f}" for item, name, chance in rows))
 
 
 @click.command()
-@click.option("--port", default=5000, type=click.IntRange(0, 65535), show_default=True, help="MLflow's port.")
-@click.option(
-    "--prefect-port", default=4200, type=click.IntRange(0, 65535), show_default=True, help="Prefect's."
-)
-def ui(port: int, prefect_port: int) -> None:
-    """Serve the MLflow and Prefect UIs on loopback, until Ctrl-C."""
-    from imm_flows.servers.embedded import mlflow_server, prefect_server
-    from imm_flows.servers.links import results_page
-    from imm_flows.store.records import without_credentials
+@click.argument("model")
+@click.argument("file", callback=output_file)
+def export(model: str, file: Path) -> None:
+    """Write a stored model's state dict as safetensors. MODEL is a run id or a project file."""
+    from imm_flows import prediction
 
-    with ExitStack() as stack, suppress(KeyboardInterrupt):
-        servers = []
-        if not (tracking := os.environ.get("MLFLOW_TRACKING_URI", "")).startswith("http"):
-            servers.append(stack.enter_context(mlflow_server(port)))
-            tracking = servers[-1].url
-        click.echo(f"MLflow:  {results_page(without_credentials(tracking))}")
-        if not (api := os.environ.get("PREFECT_API_URL")):
-            servers.append(stack.enter_context(prefect_server(prefect_port, ui=True)))
-            api = servers[-1].url
-        click.echo(f"Prefect: {without_credentials(api).removesuffix('/api')}/runs")
-        if servers:
-            click.echo("Press Ctrl-C to stop.")
-        while servers:
-            time.sleep(1)
-            for server in servers:
-                server.check()
+    if prediction.export(model, file).details.get("head") == "quadratic":
+        click.echo(
+            "This model's head is quadratic, which a state dict cannot hold: the file has the linear head of the same "
+            "moments, which is less accurate. imm_flows.load_model gives the whole model."
+        )
+    click.echo(f"Wrote {file}.")

@@ -1,12 +1,11 @@
 """Commands that run studies and merges."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import click
 
-from imm_flows.cli.arguments import comma_list, output_file
+from imm_flows.cli.arguments import comma_list, keep_prefect_in_workspace, output_file
 
 
 @click.command()
@@ -22,7 +21,7 @@ def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Pa
     from imm_flows.config.presets import study_path
 
     path = str(study_path(study))
-    _keep_prefect_in_workspace()
+    keep_prefect_in_workspace()
     from imm_flows.config.sweeps import read_study
 
     name = read_study(path, seeds, overrides)[0].study.name
@@ -37,9 +36,7 @@ def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Pa
     click.echo(f"\n{printable(name)}: {headline(frame)}\n")
     print_table(list(table), table.itertuples(index=False))
     click.echo(f"\nComputed: {_counts(frame.attrs['computed'])}.\nCached: {_counts(frame.attrs['cached'])}.")
-    click.echo(
-        "`imm ui` opens these runs in a browser, `imm report` explains them, and `imm runs` lists their ids."
-    )
+    click.echo("`imm ui` opens these runs in a browser, `imm report` explains them, and `imm runs` lists their ids.")
 
 
 @click.command()
@@ -58,15 +55,11 @@ def init(preset: str | None) -> None:
 @click.command()
 @click.argument("sources", nargs=-1, required=True, metavar="RUN_ID | FILE...")
 @click.option("--method", help="mean, mode, cov, task-arithmetic, ties or magmax. Default: the run's own.")
-@click.option(
-    "--alpha", callback=comma_list(float), metavar="A,B,...", help="Each task's weight, or the last's."
-)
+@click.option("--alpha", callback=comma_list(float), metavar="A,B,...", help="Each task's weight, or the last's.")
 @click.option("--tasks", callback=comma_list(int), metavar="1,3", help="Merge only these tasks.")
 @click.option("--scale", type=click.FloatRange(0, min_open=True), help="Multiplies a merged task vector.")
 @click.option("--out", callback=output_file, metavar="FILE", help="Write the state dict as safetensors.")
-@click.option(
-    "--run-code", is_flag=True, help="Import the model or Dataset code that the run names, to evaluate."
-)
+@click.option("--run-code", is_flag=True, help="Import the model or Dataset code that the run names, to evaluate.")
 def merge(
     sources: tuple[str, ...],
     method: str | None,
@@ -77,7 +70,7 @@ def merge(
     run_code: bool,
 ) -> None:
     """Merge a run's stored posteriors again, or files from Posterior.save. Needs no data."""
-    _keep_prefect_in_workspace()
+    keep_prefect_in_workspace()
     from imm_flows.cli.tables import print_table
     from imm_flows.flows.remerge import are_files, merge_step, remerge
     from imm_flows.steps.result import stored_result
@@ -114,18 +107,10 @@ def report(study: str | None, out: Path, run_code: bool) -> None:
 
     with Store() as store:
         name, _ = latest_results(store, study)
-    _keep_prefect_in_workspace()
+    keep_prefect_in_workspace()
     from imm_flows.flows.report import build_report
 
     click.echo("\n".join(f"Wrote {path}" for path in build_report(name, str(out), run_code)))
-
-
-def _keep_prefect_in_workspace() -> None:
-    """Prefect fixes its home on import. Without a server of the user's, their profiles play no part."""
-    from imm_flows.store.workspace import Workspace
-
-    if not os.environ.get("PREFECT_API_URL"):
-        os.environ["PREFECT_HOME"] = str(Workspace.current().folder("prefect"))
 
 
 def _counts(steps: Mapping[str, int]) -> str:

@@ -19,7 +19,7 @@ class Model(Section):
     options: dict[str, JsonValue] = {}
     """Keyword arguments for the model's factory."""
     pretrained: bool = False
-    """Start a torchvision or timm model from its published weights."""
+    """Start a torchvision or timm model from its published weights. For your own factory: it loads some."""
     checkpoint: RelativePath | None = None
     """Start from this state dict, saved with safetensors or torch.save."""
     classes: tuple[Annotated[str, BeforeValidator(lambda name: str(name))], ...] = ()
@@ -38,15 +38,12 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _check_start(self) -> Self:
-        if (self.start != "backbone" or self.classes) and not self.is_trained:
-            raise ValueError(
-                "`start` and `classes` describe trained weights: add `pretrained` or `checkpoint`"
-            )
+        if (self.start != "backbone" or self.classes) and not self.has_weights:
+            raise ValueError("`start` and `classes` describe trained weights: add `pretrained` or `checkpoint`")
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("`classes` names an output twice")
         return self
 
     @property
-    def is_trained(self) -> bool:
-        """Whether the starting weights may hold knowledge. A user's factory can load its own."""
-        return self.pretrained or self.checkpoint is not None or ":" in self.name
+    def has_weights(self) -> bool:
+        return self.pretrained or self.checkpoint is not None

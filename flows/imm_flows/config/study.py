@@ -11,6 +11,7 @@ from imm.merging.methods import METHODS
 from imm.training.learners import LEARNERS
 from imm.training.lesson import Transfer
 from imm.training.settings import Training
+from imm_flows.config.auto import Auto
 from imm_flows.config.model import Model
 from imm_flows.config.section import Section
 from imm_flows.config.tasks import Tasks
@@ -81,19 +82,19 @@ class Study(Section):
     """The network, and the weights that it starts from."""
     training: Training = Training()
     """How each task is trained."""
-    learners: Annotated[tuple[Annotated[str, _one_of("learner", LEARNERS)], ...], Listed, Distinct] = (
-        "weight",
-    )
+    learners: Annotated[tuple[Annotated[str, _one_of("learner", LEARNERS)], ...], Listed, Distinct] = ("auto",)
     """The learners to compare."""
     transfer: Transfer = Transfer()
     """The learners' options. Each learner reads only its own."""
     independent: bool = False
     """Train every task from the starting weights, not from the task before."""
-    merges: Annotated[tuple[Annotated[str, _one_of("merge", ["none", *METHODS])], ...], Listed, Distinct] = (
+    merges: Annotated[tuple[Annotated[str, _one_of("merge", ["none", "auto", *METHODS])], ...], Listed, Distinct] = (
         "none",
         "mode",
     )
-    """The merges of each learner's tasks. none is the last task's own weights."""
+    """The merges of each learner's tasks. none is the last task's own weights. auto brings its own."""
+    auto: Auto = Auto()
+    """What `auto`, `frozen` and `untrained` cannot know from the data."""
     statistics: Statistics = Statistics()
     """What is measured on each task's training data while that task is current."""
     alpha: Annotated[float | tuple[float, ...] | None, BeforeValidator(_parse_alpha)] = None
@@ -102,9 +103,7 @@ class Study(Section):
     """What task-arithmetic, ties and magmax multiply their vector by. By default 0.4, 1 and 0.5."""
     tune: Annotated[tuple[Literal["alpha", "strength"], ...], Listed] = ()
     """Add rows with alpha, or each learner's strength λ, chosen on all tasks' validation data."""
-    alpha_sweep: Annotated[
-        tuple[Annotated[float, Field(ge=0, le=1)], ...], Listed, Field(max_length=1000)
-    ] = ()
+    alpha_sweep: Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Listed, Field(max_length=1000)] = ()
     """The last task's weights to draw a curve over, and to tune from. Tuning defaults to 0.05, 0.1, … 0.95."""
     budget: int = Field(5, ge=2, le=15)
     """How many strengths each learner is tuned over: its own, and the powers of ten around it."""
@@ -127,19 +126,32 @@ class Study(Section):
             raise ValueError("tuning needs validation data, but tasks.validation is 0")
         if self.independent and self.model.start == "first-task":
             raise ValueError("`independent` tasks cannot start from the first task's solution")
+        if "auto" in self.merges and "auto" not in self.learners:
+            raise ValueError("auto is a learner and a merge together: list it under `learners`")
         for learner in self.learners:
+            if not self.merges_of(learner):
+                raise ValueError(f"`merges` has none for {learner}, since auto merges only its own tasks")
+            if LEARNERS[learner].moments and self.model.start == "earlier-task":
+                raise ValueError(f"{learner} needs examples of every class, which an earlier-task start lacks")
+            if learner == "untrained" and self.model.pretrained and ":" in self.model.name:
+                raise ValueError("untrained needs random weights, but this factory loads its own")
             if LEARNERS[learner].own_model:
                 self._check_own_model(learner)
             if self.independent and learner not in ("weight", "l2", "drop", "l2+drop", "joint"):
                 raise ValueError(f"{learner} builds on earlier tasks, so it cannot be `independent`")
         return self
 
+    def merges_of(self, learner: str) -> tuple[str, ...]:
+        if learner == "joint" or LEARNERS[learner].moments:
+            return ("auto",) if learner == "auto" else ("none",)
+        return tuple(merge for merge in self.merges if merge != "auto")
+
     def _check_own_model(self, learner: str) -> None:
         if self.model.head != "per-task":
             raise ValueError(f"{learner} needs each task's identity at test time: set model.head to per-task")
-        if self.merges != ("none",):
+        if self.merges_of(learner) != ("none",):
             raise ValueError(
                 f"{learner} gives each task its own weights, so there is nothing to merge: set merges to [none]"
             )
-        if self.model.name != "mlp" or self.model.is_trained:
+        if self.model.name != "mlp" or self.model.has_weights:
             raise ValueError(f"{learner} brings its own perceptron, so the model must be an untrained mlp")

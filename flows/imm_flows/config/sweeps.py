@@ -23,9 +23,7 @@ class Variant:
     """The values that set this variant apart, by dotted key."""
 
 
-def read_study(
-    study: str | Path, seeds: Sequence[int] | None = None, overrides: Sequence[str] = ()
-) -> list[Variant]:
+def read_study(study: str | Path, seeds: Sequence[int] | None = None, overrides: Sequence[str] = ()) -> list[Variant]:
     path = study_path(study)
     settings = {"name": path.stem} | read_settings(path, overrides)
     if seeds is not None:

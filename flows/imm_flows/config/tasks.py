@@ -137,9 +137,7 @@ class Tasks(Section):
             sequence = tasks.one_task_each(sources, options)
         for task in sequence.tasks:
             if not len(task.test):
-                raise ImmError(
-                    f"{task.name} has no test examples of its classes, {', '.join(task.classes[:10])}."
-                )
+                raise ImmError(f"{task.name} has no test examples of its classes, {', '.join(task.classes[:10])}.")
         return sequence
 
     def _open(self, name: str, test: str | None, download_dir: Path) -> "Source":

@@ -1,6 +1,5 @@
 """The flow that merges stored posteriors again."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from imm.errors import ImmError
 from imm.hardware import pick_device
 from imm.merging.alpha import Alpha, mixing_weights
 from imm.merging.methods import METHODS
-from imm.posterior import write_tensors
+from imm.training.learners import LEARNERS
 from imm_flows.flows.hosting import hosted_flow
 from imm_flows.results.frames import results_frame
 from imm_flows.steps.data import forget_data
@@ -50,7 +49,7 @@ def remerge(
         with run.trail() as trail:
             weights = (run(step).ref,)
             if out:
-                _export(store, weights, Path(out))
+                open_posterior(store, weights).export(out)
             try:
                 evaluations, reason = (_evaluate(run, stored, weights, run_code),), None
             except UnreachableError:
@@ -87,10 +86,13 @@ def merge_step(
     stored: Result, method: str | None, alpha: Alpha, tasks: Sequence[int] | None, scale: float | None
 ) -> Merge:
     """The merge that is asked for. What is not given stays as the stored run had it."""
-    if not stored.posteriors:
+    if stored.learner in LEARNERS and LEARNERS[stored.learner].moments:
         raise ImmError(
-            f"{stored.learner} does not leave weights for each task, so there is nothing to merge."
+            f"The head of {stored.learner} is set from class moments that were measured under its own merge. Another "
+            "merge would make them stale, and carrying them takes data. `imm export` writes the model as it is."
         )
+    if not stored.posteriors:
+        raise ImmError(f"{stored.learner} does not leave weights for each task, so there is nothing to merge.")
     method = method or (stored.merge if stored.merge in METHODS else "mode")
     if method not in METHODS:
         raise ImmError(f"Unknown merge method '{method}'. Choose from {', '.join(METHODS)}.")
@@ -101,18 +103,13 @@ def merge_step(
         alpha = stored.alpha
     kinds = ("start", "train", "import", *chosen.needs)
     inputs = [
-        tuple(ref for ref in stored.posteriors[task - 1] if ref.kind in kinds)
-        for task in tasks or range(1, count + 1)
+        tuple(ref for ref in stored.posteriors[task - 1] if ref.kind in kinds) for task in tasks or range(1, count + 1)
     ]
     for need in chosen.needs:
         if not all(any(ref.kind in (need, "import") for ref in source) for source in inputs):
-            raise ImmError(
-                f"That run stored no {need}, which {method} needs. Run its study with {method} in `merges`."
-            )
+            raise ImmError(f"That run stored no {need}, which {method} needs. Run its study with {method} in `merges`.")
     if chosen.from_base and not stored.start:
-        raise ImmError(
-            f"{method} needs the starting weights, which files lack. Use imm.merge(..., base=...)."
-        )
+        raise ImmError(f"{method} needs the starting weights, which files lack. Use imm.merge(..., base=...).")
     return Merge(
         label=f"merge {stored.learner} → {method}",
         inputs=tuple(inputs),
@@ -140,12 +137,3 @@ def _evaluate(run: Runner, stored: Result, weights: Source, run_code: bool) -> R
         weights=weights,
     )
     return run(step).ref
-
-
-def _export(store: Store, weights: Source, path: Path) -> None:
-    posterior = open_posterior(store, weights)
-    about = {"classes": posterior.classes, **posterior.details}
-    state = {
-        name: tensor.clone() if name in posterior.tied else tensor for name, tensor in posterior.mean.items()
-    }
-    write_tensors(state, path, {"imm.model": json.dumps(about)})

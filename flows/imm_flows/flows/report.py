@@ -48,9 +48,7 @@ def build_report(study: str | None = None, out: str = PAGE, run_code: bool = Fal
             try:
                 if isinstance(step, Scoring):
                     result.allow_code(run_code)
-                analyses[step.kind][title] = run(
-                    step.model_copy(update={"label": f"{step.kind} of {title}"})
-                ).ref
+                analyses[step.kind][title] = run(step.model_copy(update={"label": f"{step.kind} of {title}"})).ref
             except UnreachableError:
                 raise
             except ImmError as error:
@@ -58,9 +56,7 @@ def build_report(study: str | None = None, out: str = PAGE, run_code: bool = Fal
         forget_data()
         reasons = {kind: need for kind, need in NEEDS.items() if kind not in analyses} | failures
         refs = tuple(record.ref for record in records)
-        made = run(
-            Report(label=f"report on {name}", study=name, results=refs, analyses=analyses, reasons=reasons)
-        )
+        made = run(Report(label=f"report on {name}", study=name, results=refs, analyses=analyses, reasons=reasons))
         page = Path(out)
         targets = {
             PAGE: page,
@@ -86,14 +82,10 @@ def _analyses(results: Sequence[Result]) -> Iterator[tuple[str, Step, Result]]:
             inputs = (one.posteriors[0], one.posteriors[1])
             yield (
                 title,
-                LossPlane(
-                    **scoring, splits=one.validation[:2], start=one.start, inputs=inputs, methods=methods
-                ),
+                LossPlane(**scoring, splits=one.validation[:2], start=one.start, inputs=inputs, methods=methods),
                 one,
             )
-            if best := next(
-                (merge for name in ("mode", "mean") for merge in merges if merge.merge == name), None
-            ):
+            if best := next((merge for name in ("mode", "mean") for merge in merges if merge.merge == name), None):
                 step = Reliability(
                     **scoring,
                     splits=one.test,

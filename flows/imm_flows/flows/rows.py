@@ -5,11 +5,13 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
+from imm.merging.methods import METHODS
 from imm.training.learners import LEARNERS
 from imm.training.loop import DivergedError
 from imm_flows.config.study import Study
 from imm_flows.config.sweeps import Variant
-from imm_flows.flows.sequence import Setting, Stages
+from imm_flows.flows.sequence import Stages
+from imm_flows.flows.setting import Setting
 from imm_flows.steps.result import Result
 from imm_flows.steps.runner import Runner
 from imm_flows.store.records import Record, Source
@@ -33,10 +35,10 @@ class Rows:
 
     def __iter__(self) -> Iterator[Record]:
         study = self.study
-        for merge in ("none",) if self.learner == "joint" else study.merges:
+        for merge in study.merges_of(self.learner):
             yield self._row(study, merge, tuned=False)
             tune_strength = "strength" in study.tune and LEARNERS[self.learner].strength
-            if tune_strength or ("alpha" in study.tune and merge != "none"):
+            if tune_strength or ("alpha" in study.tune and merge in METHODS):
                 yield self._row(self._best_strength(merge) if tune_strength else study, merge, tuned=True)
 
     def _row(self, study: Study, merge: str, tuned: bool) -> Record:
@@ -48,7 +50,7 @@ class Rows:
                 weights, alpha = self._model(stages, merge, task, tuned)
                 evaluations.append(stages.evaluate(weights, setting.test[: task + 1]).ref)
             steps = tuple(record.ref for record in trail.values())
-        swept = merge != "none" and (study.alpha_sweep or "alpha" in study.tune) and len(alpha) > 1
+        swept = merge in METHODS and (study.alpha_sweep or "alpha" in study.tune) and len(alpha) > 1
         result = Result(
             study=study.name,
             learner=self.learner,
@@ -72,17 +74,17 @@ class Rows:
         return self.run(result.named())
 
     def _posteriors(self, stages: Stages) -> tuple[Source, ...]:
-        if self.learner == "joint" or LEARNERS[self.learner].own_model:
+        if self.learner == "joint" or LEARNERS[self.learner].own_model or LEARNERS[self.learner].moments:
             return ()
         # A study that merges at all stores every statistic, so that any merge is possible once the data is gone.
-        return tuple(stages.posteriors(()) if self.study.merges == ("none",) else stages.posteriors())
+        return tuple(stages.posteriors(()) if self.study.merges_of(self.learner) == ("none",) else stages.posteriors())
 
     def _model(self, stages: Stages, merge: str, task: int, tuned: bool) -> tuple[Source, tuple[float, ...]]:
         """The weights that this row's method has after the task, and their mixing weights."""
         study = stages.study
         if self.learner == "joint":
             return stages.train((stages.start.ref,), range(task + 1)), ()
-        if merge == "none":
+        if merge not in METHODS:
             return stages.weights[task], ()
         if tuned and "alpha" in study.tune and (task or stages.original):
             sweep = stages.sweep(merge, task, study.alpha_sweep or DEFAULT_SWEEP)
@@ -96,8 +98,7 @@ class Rows:
         powers = sorted(range(-(study.budget // 2), study.budget - study.budget // 2), key=abs)
         strengths = [float(f"{getattr(study.transfer, option) * 10.0**power:.6g}") for power in powers]
         candidates = [
-            study.model_copy(update={"transfer": replace(study.transfer, **{option: one})})
-            for one in strengths
+            study.model_copy(update={"transfer": replace(study.transfer, **{option: one})}) for one in strengths
         ]
 
         def validation_accuracy(candidate: Study) -> float:
@@ -116,9 +117,7 @@ def _label(swept: Mapping[str, Any], learner: str, study: Study) -> str:
     own = LEARNERS[learner].options(study.transfer)
     names = {key: key.partition(".")[2] for key in swept}
     return ", ".join(
-        f"{name}={swept[key]}"
-        for key, name in names.items()
-        if name in own or not key.startswith("transfer.")
+        f"{name}={swept[key]}" for key, name in names.items() if name in own or not key.startswith("transfer.")
     )
 
 

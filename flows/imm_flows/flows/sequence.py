@@ -1,59 +1,29 @@
 """One seed's pass through a study's tasks: the steps that each stage is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from imm.hardware import Precision, pick_precision
 from imm.merging.alpha import Alpha, mixing_weights
 from imm.merging.methods import METHODS
-from imm.models.catalogue import own_preprocessing
 from imm.seeds import derive_seed
 from imm.training.learners import LEARNERS
 from imm_flows.config.study import Study
-from imm_flows.steps.data import Data, Split
+from imm_flows.flows.auto import AutoStage, check_known_classes
+from imm_flows.flows.setting import Setting
+from imm_flows.steps.data import Split
 from imm_flows.steps.evaluate import Evaluate, SweepAlpha
 from imm_flows.steps.merge import Merge
 from imm_flows.steps.network import Network
 from imm_flows.steps.runner import Runner
-from imm_flows.steps.start import File, Start
-from imm_flows.steps.statistics import Fisher
+from imm_flows.steps.start import Start
+from imm_flows.steps.statistics import Covariances, Fisher
 from imm_flows.steps.train import Train
 from imm_flows.store.records import Record, Source
 
-STATISTICS = ("fisher",)
-
-
-class Setting:
-    """A study's data and network, described so that steps can refer to them. Reads the data once."""
-
-    def __init__(self, study: Study) -> None:
-        model = study.model
-        images = own_preprocessing(model.name) if model.pretrained else None
-        self.data = Data(tasks=study.tasks, images=images and images.to_json())
-        self.task_identity = model.head == "per-task"
-        self.train = self.data.splits("train", self.task_identity)
-        self.validation = self.data.splits("validation", self.task_identity)
-        self.test = self.data.splits("test", self.task_identity)
-        sequence = self.data.sequence()
-        self.preprocessing = sequence.preprocessing.to_json()
-        self.input_shape = sequence.input_shape
-        self.checkpoint = File.at(model.checkpoint) if model.checkpoint else None
-        if model.head == "fixed":
-            self.first_classes = sequence.classes
-        elif study.independent:
-            self.first_classes = tuple(dict.fromkeys(name for split in self.train for name in split.classes))
-        else:
-            self.first_classes = () if model.start == "earlier-task" else self.train[0].classes
-        outputs = len(model.classes or self.first_classes or self.train[0].classes)
-        self.network = Network.describe(model, self.input_shape, outputs)
-
-    @property
-    def scenario(self) -> str:
-        if self.task_identity:
-            return "task-incremental"
-        same = len({frozenset(split.classes) for split in self.train}) == 1
-        return "domain-incremental" if same else "class-incremental"
+STATISTICS = ("fisher", "covariances")
 
 
 class Stages:
@@ -63,14 +33,19 @@ class Stages:
         self.run, self.study, self.setting, self.learner, self.seed = run, study, setting, learner, seed
         self.precision: Precision = pick_precision(study.training.precision, run.device)
         self.own_softmax = setting.task_identity or study.model.softmax == "own"
+        self._folds: dict[tuple[str, int], Source] = {}
+        self._posteriors: dict[tuple[str, ...], list[Source]] = {}
         self.network = setting.network
         if LEARNERS[learner].own_model:
             own = study.model.model_copy(update={"name": learner})
             self.network = Network.describe(own, setting.input_shape, 0)
+        elif learner == "untrained":
+            random = study.model.model_copy(update={"pretrained": False})
+            self.network = Network.describe(random, setting.input_shape, setting.network.outputs)
 
     @cached_property
     def start(self) -> Record:
-        model, setting = self.study.model, self.setting
+        model, setting, untrained = self.study.model, self.setting, self.learner == "untrained"
         kept: tuple[str, ...] | None = None
         if model.start == "first-task":
             prefix = f"{setting.train[0].name}/" if setting.task_identity else ""
@@ -80,10 +55,10 @@ class Stages:
         step = Start(
             label=f"start · seed {self.seed}",
             network=self.network,
-            checkpoint=setting.checkpoint,
+            checkpoint=None if untrained else setting.checkpoint,
             sample=setting.train[0],
             preprocessing=setting.preprocessing,
-            kept=kept,
+            kept=None if untrained else kept,
             classes=setting.first_classes,
             seed=self.seed,
         )
@@ -97,6 +72,8 @@ class Stages:
     @cached_property
     def weights(self) -> list[Source]:
         """The learner's own weights after each task."""
+        if LEARNERS[self.learner].moments:
+            return list(self._with_moments())
         needs = LEARNERS[self.learner].needs
         trained: list[Source] = []
         earlier = [self._original_posterior(needs)] if self.original and needs else []
@@ -110,6 +87,27 @@ class Stages:
                 earlier.append(self.posterior(trained[-1], task, needs))
         return trained
 
+    def _with_moments(self) -> Iterator[Source]:
+        study, setting, model = self.study, self.setting, self.study.model
+        check_known_classes(() if setting.task_identity else model.classes, setting.train[0])
+        training = replace(study.training, precision=self.precision)
+        stage = AutoStage(self.run, self.network, training, study.auto, setting.task_identity)
+        merged: Source = ()
+        for task, (train, validation) in enumerate(zip(setting.train, setting.validation, strict=True)):
+            from_scratch = task == 0 and not model.has_weights
+            solved = task == 0 and model.start == "first-task"
+            merged = stage(
+                (self.start.ref,),
+                merged,
+                train,
+                validation,
+                moves={"auto": not solved, "frozen": from_scratch, "untrained": False}[self.learner],
+                pretrained=model.has_weights,
+                seed=derive_seed(self.seed, task),
+                label=f"{self.learner} · {self._names([task])}",
+            )
+            yield merged
+
     def train(self, start: Source, tasks: Sequence[int], earlier: Sequence[Source] = ()) -> Source:
         study, setting, learner = self.study, self.setting, self.learner
         first = tasks[0] == 0 and not self.original
@@ -117,7 +115,7 @@ class Stages:
         if first and learner != "joint" and not LEARNERS[learner].own_model and not study.independent:
             learner = "weight"
         training = replace(study.training, precision=self.precision)
-        if (first or study.independent) and not study.model.is_trained:
+        if (first or study.independent) and not study.model.has_weights:
             training = replace(training, batch_norm="match")
         step = Train(
             label=f"train {learner} · {self._names(tasks)}",
@@ -148,10 +146,12 @@ class Stages:
         named = self.study.model.classes
         return named or tuple(name for name in self.start.values["classes"] if name.startswith("start/"))
 
-    def posteriors(self, needs: Sequence[str] = STATISTICS) -> list[Source]:
+    def posteriors(self, needs: tuple[str, ...] = STATISTICS) -> list[Source]:
         """Each task's weights with these statistics, after the starting network's if that is a task."""
-        own = [self.posterior(weights, task, needs) for task, weights in enumerate(self.weights)]
-        return [self._original_posterior(needs), *own] if self.original else own
+        if needs not in self._posteriors:
+            own = [self.posterior(weights, task, needs) for task, weights in enumerate(self.weights)]
+            self._posteriors[needs] = [self._original_posterior(needs), *own] if self.original else own
+        return self._posteriors[needs]
 
     def posterior(self, weights: Source, task: int, needs: Sequence[str]) -> Source:
         softmax = self.setting.train[task].classes if self.own_softmax else None
@@ -170,13 +170,18 @@ class Stages:
         }
         if weights == self.original and statistics.estimator == "empirical":
             statistics = statistics.model_copy(update={"estimator": "auto"})
+        measured: dict[str, Any] = {
+            "label": f"{statistic} {self.learner} · {self._names([task])}",
+            "network": self.network,
+            "weights": weights,
+            "split": setting.train[task],
+            "examples": statistics.examples,
+            "seed": derive_seed(self.seed, task, "statistics"),
+        }
+        if statistic == Covariances.kind:
+            return self.run(Covariances(**measured))
         step = Fisher(
-            label=f"fisher {self.learner} · {self._names([task])}",
-            network=self.network,
-            weights=weights,
-            split=setting.train[task],
-            examples=statistics.examples,
-            seed=derive_seed(self.seed, task, "statistics"),
+            **measured,
             estimator=statistics.estimator_for(len(softmax or seen)),
             softmax=softmax,
             precision=self.precision,
@@ -195,8 +200,18 @@ class Stages:
         weights = tuple(mixing_weights(alpha, len(inputs)))
         if len(inputs) == 1:
             return self.weights[0], weights
+        label = f"merge {self.learner} → {method} · {self._names([task])}"
+        if not METHODS[method].exact and alpha is None:
+            # A running sum reads only the last merge and the new task. Its rounding would spoil an exact merge.
+            if (method, task - 1) not in self._folds:
+                self._folds[method, task - 1] = inputs[0] if len(inputs) == 2 else self.merge(method, task - 1, None)[0]
+            shares = tuple(mixing_weights(weights[-1], 2))
+            pair = (self._folds[method, task - 1], inputs[-1])
+            fold = Merge(label=label, inputs=pair, method=method, alpha=shares, keep_sums=True)
+            self._folds[method, task] = (self.run(fold).ref,)
+            return self._folds[method, task], weights
         step = Merge(
-            label=f"merge {self.learner} → {method} · {self._names([task])}",
+            label=label,
             inputs=tuple(inputs),
             method=method,
             alpha=weights,

@@ -9,7 +9,7 @@ from imm.hardware import pick_device
 from imm_flows.config.sweeps import read_study
 from imm_flows.flows.hosting import hosted_flow
 from imm_flows.flows.rows import Rows
-from imm_flows.flows.sequence import Setting
+from imm_flows.flows.setting import Setting
 from imm_flows.results.frames import results_frame, summary
 from imm_flows.steps.data import forget_data
 from imm_flows.steps.result import StudyRun
@@ -38,9 +38,7 @@ def run_study(study: str, seeds: list[int] | None = None, overrides: list[str] |
                 for learner in first.learners
                 for record in Rows(run, variant, settings[variant.study.tasks], learner, seed)
             }
-            latest = run(
-                StudyRun(label=f"study {first.name}", study=first.name, results=tuple(results.values()))
-            )
+            latest = run(StudyRun(label=f"study {first.name}", study=first.name, results=tuple(results.values())))
             stamp = f"{datetime.now(UTC).isoformat()} {latest.ref.run_id}"
             store.client.set_experiment_tag(store.experiment(first.name), LATEST_TAG, stamp)
             frame = results_frame(store, first.name, list(results))

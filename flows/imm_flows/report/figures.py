@@ -22,8 +22,7 @@ Named = Mapping[str, Any]
 
 def _styles() -> Iterator[dict[str, Any]]:
     return (
-        {"color": colour, "marker": marker, "markersize": 4}
-        for colour, marker in zip(cycle(COLOURS), cycle(MARKERS))
+        {"color": colour, "marker": marker, "markersize": 4} for colour, marker in zip(cycle(COLOURS), cycle(MARKERS))
     )
 
 
@@ -57,17 +56,13 @@ def _panels(titles: Sequence[str], x: str, y: str, *, share: bool = False) -> tu
 def arrival(learners: Mapping[str, Named]) -> Figure:
     """For each learner and merge, an array of accuracy by seed and by the number of tasks so far."""
     figure, panels = _panels(list(learners), "tasks so far", "accuracy on them, %", share=True)
-    styles = dict(
-        zip(dict.fromkeys(name for one in learners.values() for name in one), _styles(), strict=False)
-    )
+    styles = dict(zip(dict.fromkeys(name for one in learners.values() for name in one), _styles(), strict=False))
     for panel, merges in zip(panels, learners.values(), strict=True):
         for name, accuracy in merges.items():
             tasks, mean = np.arange(accuracy.shape[1]) + 1, 100 * accuracy.mean(0)
             spread = 100 * accuracy.std(0, ddof=1) if len(accuracy) > 1 else 0
             panel.plot(tasks, mean, label=name, **styles[name])
-            panel.fill_between(
-                tasks, mean - spread, mean + spread, color=styles[name]["color"], alpha=0.15, lw=0
-            )
+            panel.fill_between(tasks, mean - spread, mean + spread, color=styles[name]["color"], alpha=0.15, lw=0)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         panel.legend(frameon=False)
     return figure
@@ -83,9 +78,7 @@ def triangles(matrices: Named, x: str, y: str, unit: str) -> Figure:
         for row, column in np.argwhere(np.isfinite(square)) if size <= MOST_ANNOTATED else ():
             value = square[row, column]
             colour, points = "black" if value > 60 else "white", 9 if size < 7 else 6
-            panel.text(
-                column + 1, row + 1, f"{value:.0f}", ha="center", va="center", color=colour, size=points
-            )
+            panel.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", color=colour, size=points)
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
     figure.colorbar(image, ax=panels, label=unit, shrink=min(1, 5 / len(panels)))
@@ -124,9 +117,7 @@ def loss_planes(planes: Named) -> Figure:
             panel.plot(x, y, "o", color="white", **outline)
             box = {"facecolor": "white", "alpha": 0.8, "pad": 1, "linewidth": 0}
             panel.annotate(name, (x, y), (6, 5), textcoords="offset points", bbox=box)
-        for (name, (x, y, own)), marker, colour in zip(
-            plane["merges"].items(), cycle("s^DvP"), cycle(COLOURS[3:6])
-        ):
+        for (name, (x, y, own)), marker, colour in zip(plane["merges"].items(), cycle("s^DvP"), cycle(COLOURS[3:6])):
             panel.plot(x, y, marker, color=colour, label=f"{name}: {own:.2f}", **outline)
         panel.legend(loc="upper right", framealpha=0.85)
     figure.colorbar(

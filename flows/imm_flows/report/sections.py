@@ -87,9 +87,7 @@ def curves(store: Store, results: Sequence[Record]) -> Iterator[Section]:
         "The mixing weight α",
         "Each task's accuracy as the last task's weight grows and the others share the rest. "
         "Then the same points, as the price of the new task in accuracy on the old.",
-        [figures.alpha_curves(_few(sweeps)), *([figures.trade_off(several)] if several else [])]
-        if sweeps
-        else [],
+        [figures.alpha_curves(_few(sweeps)), *([figures.trade_off(several)] if several else [])] if sweeps else [],
         missing="" if sweeps else "add `tune: [alpha]` or `alpha_sweep` to a study with merges",
     )
 
@@ -109,9 +107,7 @@ def explanations(analyses: Analyses, reasons: Mapping[str, str]) -> Iterator[Sec
         "What each task rests on",
         "The Fisher's mass by layer, for the first seed. Then the overlap Σ √(F₁F₂) of tasks' Fishers, each scaled "
         "to sum to 1. Mode-IMM has to compromise only on weights that several tasks rest on.",
-        [figures.fisher_mass(mass), figures.triangles(shared, "task", "task", "overlap, %")]
-        if overlaps
-        else [],
+        [figures.fisher_mass(mass), figures.triangles(shared, "task", "task", "overlap, %")] if overlaps else [],
         missing=reasons.get("overlap", ""),
     )
     yield Section(

@@ -56,10 +56,7 @@ def results_frame(store: Store, study: str, run_ids: Sequence[str]) -> pd.DataFr
 def describe(run: Run) -> dict[str, Any]:
     params = run.data.params
     return {
-        **{
-            name: params.get(name, "")
-            for name in ("study", "learner", "merge", "variant", "scenario", "alpha")
-        },
+        **{name: params.get(name, "") for name in ("study", "learner", "merge", "variant", "scenario", "alpha")},
         "seed": int(params["seed"]) if "seed" in params else None,
         "tuned": params["tuned"] == "True",
         "run_id": run.info.run_id,
@@ -117,9 +114,7 @@ def _spread(values: "pd.Series[float]") -> str:
 
 def _short(number: float) -> str:
     size, unit = next(
-        (size, unit)
-        for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
-        if number >= size or size == 1
+        (size, unit) for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "")) if number >= size or size == 1
     )
     return f"{number / size:.3g} {unit}" if number / size < 999.5 else f"{number / size:.0f} {unit}"
 

@@ -29,9 +29,7 @@ def free_port(wanted: int = 0) -> int:
 class Server:
     """Starts `python ARGUMENTS` at once. Use it in a `with` block."""
 
-    def __init__(
-        self, name: str, arguments: Sequence[str], environment: Mapping[str, str], port: int
-    ) -> None:
+    def __init__(self, name: str, arguments: Sequence[str], environment: Mapping[str, str], port: int) -> None:
         self.name, self.port, self.url = name, port, f"http://{HOST}:{port}"
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(

@@ -37,9 +37,7 @@ class Overlap(Step):
         for by_layer, fisher in zip(mass, fishers, strict=True):
             for layer, name in zip(layers, fishers[0], strict=True):
                 by_layer[layer] += fisher[name].sum().item()
-        overlap = [
-            [fisher_overlap(one, other) for other in fishers[: row + 1]] for row, one in enumerate(fishers)
-        ]
+        overlap = [[fisher_overlap(one, other) for other in fishers[: row + 1]] for row, one in enumerate(fishers)]
         return {"mass": mass, "overlap": overlap}
 
 
@@ -62,10 +60,7 @@ class LossPlane(Scoring):
         model, classes = work.model(self.network, merges["mean"]), merges["mean"].classes
         shapes = {name: merges["mean"].mean[name] for name, _ in model.named_parameters()}
         plane = Plane([start.mean, first.mean, second.mean], shapes)
-        tasks = [
-            (_sample(split, classes, 1), softmaxes([split], classes, self.task_identity))
-            for split in self.splits
-        ]
+        tasks = [(_sample(split, classes, 1), softmaxes([split], classes, self.task_identity)) for split in self.splits]
 
         def loss(state: Mapping[str, Tensor]) -> float:
             model.load_state_dict(state, strict=False)
@@ -123,9 +118,7 @@ class Reliability(Scoring):
         members = []
         for state in states:
             model.load_state_dict(state)
-            logits = torch.cat(
-                [one.float().cpu() for examples in samples for one, _ in logit_batches(model, examples)]
-            )
+            logits = torch.cat([one.float().cpu() for examples in samples for one, _ in logit_batches(model, examples)])
             members.append(restrict(logits, labels).softmax(1))
         return calibration(torch.stack(members).mean(0), labels)
 

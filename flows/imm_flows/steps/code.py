@@ -27,15 +27,20 @@ def code_digest(modules: tuple[str, ...]) -> str:
 
 @cache
 def _read(module: str) -> tuple[str, list[str]]:
-    package, *parts = module.split(".")
-    tree = ast.parse(_PACKAGES[package].joinpath(*parts).with_suffix(".py").read_bytes())
+    tree = ast.parse(_path(module).with_suffix(".py").read_bytes())
     imported = []
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("imm."):
-            imported.append(node.module)
+            is_package = _path(node.module).is_dir()
+            imported += [f"{node.module}.{one.name}" for one in node.names] if is_package else [node.module]
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = [line for line in node.body if not _is_docstring(line)]
     return json_digest(ast.unparse(tree)), imported
+
+
+def _path(module: str) -> Path:
+    package, *parts = module.split(".")
+    return _PACKAGES[package].joinpath(*parts)
 
 
 def _is_docstring(line: ast.stmt) -> bool:

@@ -1,15 +1,19 @@
 """Data, as steps refer to it: by where to read it and by what it must hold."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
 from pydantic import BaseModel, ConfigDict
 
 from imm.data.examples import Examples
+from imm.data.names import folded
 from imm.data.preprocessing import ImagePreprocessing, preprocessing_from_json
-from imm.data.tasks import TaskSequence
+from imm.data.sources import read_task
+from imm.data.tasks import Options, TaskSequence
 from imm.errors import ImmError
 from imm.factories import is_reference
 from imm.training.losses import Softmaxes
@@ -25,39 +29,76 @@ Part = Literal["train", "validation", "test"]
 class Data(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    tasks: Tasks
     images: dict[str, Any] | None = None
     """A pretrained model's own preprocessing."""
 
+    def load(self, images: ImagePreprocessing | None) -> TaskSequence:
+        raise NotImplementedError
+
     @property
     def is_users_code(self) -> bool:
-        tasks = self.tasks
-        return any(
-            map(
-                is_reference,
-                [tasks.source or "", tasks.test_source or "", *tasks.sources, *tasks.test_sources],
-            )
-        )
+        return False
 
     def sequence(self) -> TaskSequence:
-        return _read(self.model_dump_json())
+        return _read(type(self), self.model_dump_json())
 
-    def splits(self, part: Part, own_outputs: bool) -> tuple["Split", ...]:
+    def splits(self, part: Part, own_outputs: bool = False) -> tuple["Split", ...]:
         """That part of each task. With `own_outputs`, each task's classes get names of their own."""
         splits = []
         for index, task in enumerate(self.sequence().tasks):
             classes = tuple(f"{task.name}/{name}" if own_outputs else name for name in task.classes)
             digest = json_digest([getattr(task, part).digest, classes])
-            splits.append(
-                Split(digest=digest, data=self, index=index, part=part, name=task.name, classes=classes)
-            )
+            data = cast(StudyData | BatchData, self)
+            splits.append(Split(digest=digest, data=data, index=index, part=part, name=task.name, classes=classes))
         return tuple(splits)
+
+
+class StudyData(Data):
+    tasks: Tasks
+
+    def load(self, images: ImagePreprocessing | None) -> TaskSequence:
+        return self.tasks.load(download_dir=download_folder(), images=images)
+
+    @property
+    def is_users_code(self) -> bool:
+        tasks = self.tasks
+        sources = [tasks.source, tasks.test_source, *tasks.sources, *tasks.test_sources]
+        return any(is_reference(source) for source in sources if source)
+
+
+class BatchData(Data):
+    """One labelled folder or table of a project. Its test part is what the gate holds out."""
+
+    path: Path
+    label: str
+    ignore: tuple[str, ...]
+    held_out: float
+    seed: int
+    image_size: int | None = None
+    preprocessing: dict[str, Any] | None = None
+    """The champion's. The first batch fits its own."""
+    known: tuple[str, ...] = ()
+    """The champion's classes, whose spelling wins over another letter case."""
+
+    def load(self, images: ImagePreprocessing | None) -> TaskSequence:
+        options = Options(
+            validation=0.1 if self.held_out else 0,
+            test=self.held_out,
+            seed=self.seed,
+            preprocessing=preprocessing_from_json(self.preprocessing) if self.preprocessing else None,
+            images=images,
+            image_size=self.image_size,
+        )
+        task, preprocessing = read_task(self.path, options, label=self.label, ignore=self.ignore)
+        spelling = {folded(name): name for name in self.known if len(name) > 1}
+        classes = tuple(spelling.get(folded(name), name) for name in task.classes)
+        return TaskSequence((replace(task, classes=classes),), classes, preprocessing, task.train.store.shape)
 
 
 class Split(Content):
     """One task's training, validation or test examples."""
 
-    data: Data
+    data: StudyData | BatchData
     index: int
     part: Part
     name: str
@@ -65,7 +106,7 @@ class Split(Content):
     """The outputs that its labels stand for."""
 
     def examples(self) -> Examples:
-        tasks = _checked(self.data.model_dump_json()).tasks
+        tasks = _checked(type(self.data), self.data.model_dump_json()).tasks
         examples: Examples | None = getattr(tasks[self.index], self.part) if self.index < len(tasks) else None
         if examples is None or json_digest([examples.digest, self.classes]) != self.digest:
             raise ImmError(f"The {self.part} data of {self.name} is not what it was when it was recorded.")
@@ -92,16 +133,15 @@ def forget_data() -> None:
 
 
 @lru_cache(maxsize=2)
-def _read(described: str) -> TaskSequence:
-    data = Data.model_validate_json(described)
-    images = cast(ImagePreprocessing, preprocessing_from_json(data.images)) if data.images else None
+def _read(kind: type[Data], described: str) -> TaskSequence:
+    data = kind.model_validate_json(described)
     with progress_bar("Reading the data"):
-        return data.tasks.load(download_dir=download_folder(), images=images)
+        return data.load(cast(ImagePreprocessing, preprocessing_from_json(data.images)) if data.images else None)
 
 
 @lru_cache(maxsize=2)
-def _checked(described: str) -> TaskSequence:
+def _checked(kind: type[Data], described: str) -> TaskSequence:
     """Bad examples are found before the first step that reads any, and a cached run decodes nothing."""
-    sequence = _read(described)
+    sequence = _read(kind, described)
     sequence.check()
     return sequence

@@ -36,9 +36,7 @@ class Scoring(Step):
         if missing := [name for name in split.classes if name not in classes]:
             # A class without an output can never be predicted.
             labelled = split.labelled_for([*classes, *missing])
-            right = sum(
-                (logits.argmax(1) == labels).sum().item() for logits, labels in logit_batches(model, labelled)
-            )
+            right = sum((logits.argmax(1) == labels).sum().item() for logits, labels in logit_batches(model, labelled))
             return Score(right / len(labelled), torch.inf)
         return score(model, split.labelled_for(classes), softmaxes([split], classes, self.task_identity))
 
@@ -60,9 +58,7 @@ class Evaluate(Scoring):
         values: Values = {"accuracy": accuracy, "parameters": sum(p.numel() for p in model.parameters())}
         if self.original:
             original = work.load(self.original)
-            before, now = (
-                self._choices(one, original) for one in (work.model(self.network, original), model)
-            )
+            before, now = (self._choices(one, original) for one in (work.model(self.network, original), model))
             values["agreement"] = (before == now).float().mean().item()
         return values
 
@@ -100,9 +96,7 @@ class SweepAlpha(Scoring):
             for number, value in enumerate(curve[-1], 1):
                 work.run.metric(f"validation_accuracy_task_{number}", value, round(1000 * alpha))
         equal = 1 / len(posteriors)
-        best, _ = max(
-            zip(self.alphas, curve, strict=True), key=lambda one: (fmean(one[1]), -abs(one[0] - equal))
-        )
+        best, _ = max(zip(self.alphas, curve, strict=True), key=lambda one: (fmean(one[1]), -abs(one[0] - equal)))
         return {"alphas": list(self.alphas), "accuracy": curve, "best": best}
 
 

@@ -1,13 +1,13 @@
 """A network's architecture, as steps refer to it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from imm.errors import ImmError
 from imm.factories import source_digest
 from imm.models.catalogue import build_model, call_factory, locate
-from imm.models.head import load_posterior
+from imm.models.restore import restore
 from imm.posterior import Posterior
 from imm.seeds import seeded
 from imm.training.learners import LEARNERS
@@ -27,7 +27,7 @@ class Network(Content):
 
     @classmethod
     def describe(cls, model: Model, input_shape: tuple[int, ...] | None, outputs: int) -> "Network":
-        identity: object = model.name if model.name in LEARNERS else locate(model.name)
+        identity: object = model.name if _own_model(model.name) else locate(model.name)
         if ":" in model.name:
             identity = [model.name.rpartition(":")[2], source_digest(model.name)]
         fields: dict[str, Any] = {
@@ -43,21 +43,24 @@ class Network(Content):
         return ":" in self.name
 
     def build(self, *, download: bool = False) -> nn.Module:
-        if self.name in LEARNERS and (own := LEARNERS[self.name].own_model):
+        if own := _own_model(self.name):
             return call_factory(self.name, own, {"input_shape": self.input_shape, **self.options}, {})
+        return build_model(**self.arguments(download=download))
+
+    def arguments(self, *, download: bool = False) -> dict[str, Any]:
+        """For `build_model`."""
         # torchvision's published weights can change the architecture, so it always gets them.
         pretrained = self.pretrained and (download or locate(self.name)[0] == "torchvision")
-        return build_model(self.name, self.input_shape, self.outputs, self.options, pretrained)
+        return self.model_dump(include={"name", "input_shape", "options"}) | {
+            "num_classes": self.outputs,
+            "pretrained": pretrained,
+        }
 
     def holding(self, posterior: Posterior) -> nn.Module:
-        """A new network with the posterior's mean as its weights."""
+        """A new network that is the posterior's classifier."""
         with seeded(0):
-            model = self.build()
-            try:
-                load_posterior(model, posterior)
-            except (RuntimeError, AttributeError) as error:
-                cause = " ".join(str(error).split())[:300]
-                raise ImmError(
-                    f"The stored weights do not fit model '{self.name}' as it is now: {cause}"
-                ) from error
-        return model
+            return restore(self.build(), posterior)
+
+
+def _own_model(name: str) -> Callable[..., nn.Module] | None:
+    return LEARNERS[name].own_model if name in LEARNERS else None

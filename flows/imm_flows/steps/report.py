@@ -39,9 +39,7 @@ class Report(Step):
         subtitle = frames.headline(frame)
         folder = work.run.folder
         frames.write_csv(frame, folder / CSV)
-        (folder / LATEX).write_text(
-            latex.latex_table(frames.summary(frame), f"{self.study}: {subtitle}"), "utf-8"
-        )
+        (folder / LATEX).write_text(latex.latex_table(frames.summary(frame), f"{self.study}: {subtitle}"), "utf-8")
         found = {
             kind: {title: work.record(ref).values for title, ref in refs.items()}
             for kind, refs in self.analyses.items()
@@ -53,9 +51,7 @@ class Report(Step):
                 .render(
                     study=self.study,
                     subtitle=subtitle,
-                    downloads={
-                        name: b64encode((folder / name).read_bytes()).decode() for name in (CSV, LATEX)
-                    },
+                    downloads={name: b64encode((folder / name).read_bytes()).decode() for name in (CSV, LATEX)},
                     sections=[
                         *sections.tables(frame),
                         *sections.curves(work.store, [work.record(ref) for ref in self.results]),

@@ -9,15 +9,13 @@ from imm.evaluation.matrix import AccuracyMatrix
 from imm_flows.results.names import row_name
 from imm_flows.steps.data import Split
 from imm_flows.steps.network import Network
-from imm_flows.steps.step import Step, Values
+from imm_flows.steps.step import Pointer, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Ref, Source, json_digest
+from imm_flows.store.records import Ref, Source
 from imm_flows.store.store import Store
 
-MOST_LINKS = 40
 
-
-class Result(Step):
+class Result(Pointer):
     kind: ClassVar[str] = "result"
 
     study: str
@@ -56,10 +54,6 @@ class Result(Step):
         if not allowed and (self.network.is_users_code or self.test[0].data.is_users_code):
             raise ImmError("it would import the Python code that the run names; allow that with --run-code")
 
-    def key(self) -> str:
-        # A row points at runs and files, so it is made anew when one of them has moved.
-        return json_digest([self.kind, self.model_dump(mode="json")])
-
     def experiment(self) -> str:
         return self.study
 
@@ -71,21 +65,13 @@ class Result(Step):
 
     def named(self) -> "Result":
         seed = "" if self.seed is None else f" · seed {self.seed}"
-        return self.model_copy(
-            update={"label": row_name(self.learner, self.merge, self.tuned, self.variant) + seed}
-        )
+        return self.model_copy(update={"label": row_name(self.learner, self.merge, self.tuned, self.variant) + seed})
 
     def compute(self, work: Work) -> Values:
         steps = [work.record(ref) for ref in self.steps]
         work.run.metric("seconds", sum(step.seconds for step in steps if step.ref.kind != "evaluate"))
         work.run.metric("stored_bytes", sum(step.size for step in steps))
-        experiment = work.store.experiment(Step().experiment())
-        links = [
-            f"- [{step.ref.kind}: {step.ref.run_id[:8]}](#/experiments/{experiment}/runs/{step.ref.run_id}) "
-            f"`{step.name.replace('`', '')}`"
-            for step in steps[-MOST_LINKS:]
-        ]
-        work.run.tags["mlflow.note.content"] = "\n".join(["Steps:", "", *links])
+        work.link(self.steps)
         evaluations = [work.record(ref).values for ref in self.evaluations]
         if not evaluations:
             return {}
@@ -106,22 +92,17 @@ class Result(Step):
 def stored_result(store: Store, run_id: str) -> Result:
     record = store.record(run_id)
     if record.ref.kind != Result.kind:
-        raise ImmError(
-            f"Run {run_id} is one {record.ref.kind} step, not a result. `imm runs` lists the results."
-        )
+        raise ImmError(f"Run {run_id} is one {record.ref.kind} step, not a result. `imm runs` lists the results.")
     return Result.model_validate(record.step)
 
 
-class StudyRun(Step):
+class StudyRun(Pointer):
     """The rows of one run of a study, so that a report does not mix them with those of other settings."""
 
     kind: ClassVar[str] = "study"
 
     study: str
     results: tuple[Ref, ...]
-
-    def key(self) -> str:
-        return json_digest([self.kind, self.model_dump(mode="json")])
 
     def compute(self, work: Work) -> Values:
         return {"rows": len(self.results)}

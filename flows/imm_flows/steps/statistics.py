@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from imm.curvature.covariance import estimate_covariances
 from imm.curvature.fisher import estimate_fisher
 from imm.data.examples import Examples
 from imm.evaluation.accuracy import batch_size_for
@@ -55,9 +56,7 @@ class Fisher(Statistic):
         labelled = self.estimator == "empirical"
         fisher = estimate_fisher(
             work.model(self.network, weights),
-            self.batches(
-                self.split.labelled_for(weights.classes) if labelled else self.split.examples(), work
-            ),
+            self.batches(self.split.labelled_for(weights.classes) if labelled else self.split.examples(), work),
             self.estimator,
             outputs=None if self.softmax is None else [rows[name] for name in self.softmax],
             precision=self.precision,
@@ -67,3 +66,13 @@ class Fisher(Statistic):
         mass = {name: tensor.sum().item() for name, tensor in fisher.items()}
         work.run.metric("trace", sum(mass.values()))
         return {"mass": mass}
+
+
+class Covariances(Statistic):
+    kind: ClassVar[str] = "covariances"
+
+    def compute(self, work: Work) -> Values:
+        model = work.model(self.network, work.load(self.weights))
+        covariances = estimate_covariances(model, self.batches(self.split.examples(), work), seed=self.seed)
+        work.save(Posterior({}, covariances=covariances))
+        return {"layers": list(covariances)}

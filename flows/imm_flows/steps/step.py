@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 from imm_flows.steps.code import code_digest
-from imm_flows.store.records import STEPS_EXPERIMENT, Ref, json_digest
+from imm_flows.store.records import STEPS_EXPERIMENT, json_digest, refs_in
 
 if TYPE_CHECKING:
     from imm_flows.steps.work import Work
@@ -41,13 +41,11 @@ class Step(BaseModel):
         return dict(_flattened("", self.model_dump(mode="json", exclude={"label"})))
 
 
-def refs_in(settings: object) -> Iterator[Ref]:
-    """Every step that a step's stored settings refer to."""
-    if isinstance(settings, Mapping) and settings.keys() == Ref.model_fields.keys():
-        yield Ref(**settings)
-    elif isinstance(settings, Mapping | list):
-        for part in settings.values() if isinstance(settings, Mapping) else settings:
-            yield from refs_in(part)
+class Pointer(Step):
+    """A step that points at runs and files, and so is made anew when one of them has moved."""
+
+    def key(self) -> str:
+        return json_digest([self.kind, self.model_dump(mode="json")])
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, object]]:

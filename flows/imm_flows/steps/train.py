@@ -27,7 +27,7 @@ class Train(Step):
     train: tuple[Split, ...]
     validation: tuple[Split, ...]
     learner: str
-    options: dict[str, float]
+    options: dict[str, bool | float]
     training: Training
     own_softmax: bool
     seed: int
@@ -50,9 +50,7 @@ class Train(Step):
 
         with seeded(self.seed):
             grows_itself = isinstance(model, PerTaskNetwork)
-            classes = (
-                (*start.classes, *new) if grows_itself else add_classes(model, start.head, start.classes, new)
-            )
+            classes = (*start.classes, *new) if grows_itself else add_classes(model, start.head, start.classes, new)
             lesson = Lesson(
                 model,
                 concatenate([split.labelled_for(classes) for split in self.train]),
@@ -69,10 +67,8 @@ class Train(Step):
             )
             LEARNERS[self.learner].learn(lesson, **self.options)
         count = len(lesson.examples)
-        details = {"preprocessing": start.details["preprocessing"]}
-        work.save(
-            Posterior(model.state_dict(), classes=classes, head=start.head, count=count, details=details)
-        )
+        details = {"preprocessing": start.details["preprocessing"], **lesson.notes}
+        work.save(Posterior(model.state_dict(), classes=classes, head=start.head, count=count, details=details))
         work.run.params |= lesson.notes
         return {"examples": count, **lesson.notes}
 

@@ -1,6 +1,7 @@
 """What a step can use while it computes."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,11 @@ from torch import nn
 from imm.posterior import Posterior
 from imm_flows.display import Bar
 from imm_flows.steps.network import Network
-from imm_flows.store.records import TENSORS_FILE, Record, Ref, Source
+from imm_flows.store.records import STEPS_EXPERIMENT, TENSORS_FILE, Record, Ref, Source
 from imm_flows.store.store import Store
 from imm_flows.store.writer import RunWriter
+
+MOST_LINKS = 35
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,14 @@ class Work:
 
     def record(self, ref: Ref) -> Record:
         return self.known.get(ref.run_id) or self.store.follow(ref)
+
+    def link(self, refs: Sequence[Ref]) -> None:
+        """Put links to these steps in the run's description."""
+        steps = f"#/experiments/{self.store.experiment(STEPS_EXPERIMENT)}/runs"
+        names = {ref: re.sub(r"[^\w ·→α+.-]", " ", self.record(ref).name) for ref in refs[-MOST_LINKS:]}
+        self.run.tags["mlflow.note.content"] = "\n".join(
+            f"- [{name}]({steps}/{ref.run_id})" for ref, name in names.items()
+        )
 
     def load(self, source: Source) -> Posterior:
         return open_posterior(self.store, source)

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
+
+from imm.errors import ImmError
 
 FORMAT_VERSION = 1
 STEPS_EXPERIMENT = "imm-steps"
@@ -57,6 +59,20 @@ class Record:
     seconds: float
     size: int
     """The bytes of its tensors."""
+
+
+def refs_in(settings: object) -> Iterator[Ref]:
+    """Every step that a step's stored settings refer to."""
+    if isinstance(settings, Mapping) and settings.keys() == Ref.model_fields.keys():
+        yield Ref(**settings)
+    elif isinstance(settings, Mapping | list):
+        for part in settings.values() if isinstance(settings, Mapping) else settings:
+            yield from refs_in(part)
+
+
+def check_format(run_id: str, tags: Mapping[str, str]) -> None:
+    if (version := int(tags.get(FORMAT_TAG, 0))) > FORMAT_VERSION:
+        raise ImmError(f"Run {run_id} has format {version}; this imm reads up to {FORMAT_VERSION}. Upgrade imm.")
 
 
 def without_credentials(text: str) -> str:

@@ -21,8 +21,6 @@ from imm.errors import ImmError
 from imm_flows.store.records import (
     DIGEST_TAG,
     FILE_TAG,
-    FORMAT_TAG,
-    FORMAT_VERSION,
     KEY_TAG,
     KIND_TAG,
     RECORD_FILE,
@@ -30,7 +28,9 @@ from imm_flows.store.records import (
     TENSORS_FILE,
     Record,
     Ref,
+    check_format,
     file_digest,
+    refs_in,
     without_credentials,
 )
 from imm_flows.store.workspace import Workspace
@@ -72,9 +72,7 @@ class Store:
         except (MlflowException, RequestException, OperationalError) as error:
             where = without_credentials(self.uri)
             if isinstance(error, MlflowException) and "API request to" not in str(error):
-                raise ImmError(
-                    f"MLflow at {where} refused: {without_credentials(str(error))[:300]}"
-                ) from None
+                raise ImmError(f"MLflow at {where} refused: {without_credentials(str(error))[:300]}") from None
             cause = without_credentials(str(getattr(error, "orig", None) or error)).splitlines()[0]
             cause = "it does not answer" if "Max retries" in cause else cause[:200]
             raise UnreachableError(f"Cannot use the MLflow store at {where}: {cause}.") from None
@@ -127,9 +125,7 @@ class Store:
         """The run that a user named."""
         run = self._get(run_id) if re.fullmatch("[0-9a-f]{32}", run_id) else None
         if run is None or KIND_TAG not in run.data.tags:
-            raise ImmError(
-                f"There is no run '{run_id}' in {without_credentials(self.uri)}. `imm runs` lists them."
-            )
+            raise ImmError(f"There is no run '{run_id}' in {without_credentials(self.uri)}. `imm runs` lists them.")
         if not _is_live(run):
             raise ImmError(f"Run {run_id} {_fate(run)}.")
         return run
@@ -164,12 +160,14 @@ class Store:
             if tag.startswith(FILE_TAG):
                 self.file(run, tag.removeprefix(FILE_TAG))
 
+    def check_all(self, settings: object) -> None:
+        """Raise unless every step that these settings refer to is whole."""
+        for ref in refs_in(settings):
+            self.check(self.resolve(ref))
+
     def file(self, run: Run, name: str) -> Path:
         run_id = run.info.run_id
-        if (version := int(run.data.tags.get(FORMAT_TAG, 0))) > FORMAT_VERSION:
-            raise ImmError(
-                f"Run {run_id} has format {version}; this imm reads up to {FORMAT_VERSION}. Upgrade imm."
-            )
+        check_format(run_id, run.data.tags)
         if (run_id, name) not in self._verified:
             path = self._fetch(run, name)
             if path is None or file_digest(path) != run.data.tags.get(FILE_TAG + name):
@@ -184,7 +182,8 @@ class Store:
             path = Path(url2pathname(address.path)) / name
             return path if path.is_file() else None
         # A failed download raises, so that a dead server is never taken for a missing file.
-        if name not in {listed.path for listed in self.client.list_artifacts(run.info.run_id)}:
+        listing = self.client.list_artifacts(run.info.run_id, name.rpartition("/")[0] or None)
+        if name not in {listed.path for listed in listing}:
             return None
         folder = tempfile.mkdtemp(dir=self._downloads.name)
         return Path(self.client.download_artifacts(run.info.run_id, name, folder))
@@ -200,9 +199,7 @@ class Store:
     def _record(self, run: Run) -> Record:
         stored = json.loads(self.file(run, RECORD_FILE).read_bytes())
         ref = Ref(run_id=run.info.run_id, kind=stored["kind"], digest=stored["digest"])
-        return Record(
-            ref, run.info.run_name, stored["step"], stored["values"], stored["seconds"], stored["size"]
-        )
+        return Record(ref, run.info.run_name, stored["step"], stored["values"], stored["seconds"], stored["size"])
 
 
 def _is_live(run: Run) -> bool:

@@ -42,9 +42,7 @@ class Workspace:
         try:
             (self.home / name).mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ImmError(
-                f"Cannot use {self.home} as the workspace: {error.strerror}. Set IMM_HOME."
-            ) from error
+            raise ImmError(f"Cannot use {self.home} as the workspace: {error.strerror}. Set IMM_HOME.") from error
         return self.home / name
 
     def lock(self, name: str) -> BaseFileLock:

@@ -59,9 +59,7 @@ class RunWriter:
             with suppress(Exception):
                 self.tags["imm.error"] = without_credentials(str(error) or type(error).__name__)
                 self._flush()
-                self._client.set_terminated(
-                    self.run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
-                )
+                self._client.set_terminated(self.run_id, "FAILED" if isinstance(error, Exception) else "KILLED")
 
     def metric(self, name: str, value: float, step: int = 0) -> None:
         self._metrics.append(Metric(name, float(value), int(time.time() * 1000), step))
@@ -69,7 +67,8 @@ class RunWriter:
             self._flush()
 
     def finish(self, step: Mapping[str, Any], values: Mapping[str, Any]) -> Record:
-        digests = {path.name: file_digest(path) for path in self.folder.iterdir()}
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        digests = {path.relative_to(self.folder).as_posix(): file_digest(path) for path in files}
         stored: dict[str, Any] = {
             "format": FORMAT_VERSION,
             "kind": self._kind,
@@ -84,7 +83,7 @@ class RunWriter:
         digests[RECORD_FILE] = file_digest(self.folder / RECORD_FILE)
         # One file at a time, because only log_artifact is atomic.
         for name in digests:
-            self._client.log_artifact(self.run_id, str(self.folder / name))
+            self._client.log_artifact(self.run_id, str(self.folder / name), name.rpartition("/")[0] or None)
         self.tags |= {DIGEST_TAG: stored["digest"]} | {FILE_TAG + name: sha for name, sha in digests.items()}
         self._flush()
         self._client.set_terminated(self.run_id)

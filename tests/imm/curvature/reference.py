@@ -17,14 +17,10 @@ def loop_fisher(model, inputs, labels, estimator="exact", outputs=None):
         columns = outputs or list(range(len(logits)))
         for column, log_p in zip(columns, logits[columns].log_softmax(0), strict=True):
             weight = log_p.exp().item() if estimator == "exact" else float(column == label)
-            gradients = torch.autograd.grad(
-                log_p, list(parameters.values()), retain_graph=True, allow_unused=True
-            )
+            gradients = torch.autograd.grad(log_p, list(parameters.values()), retain_graph=True, allow_unused=True)
             for name, gradient in zip(parameters, gradients, strict=True):
                 if gradient is not None:
-                    fisher[name].addcmul_(
-                        gradient.to_dense(), gradient.to_dense(), value=weight / len(labels)
-                    )
+                    fisher[name].addcmul_(gradient.to_dense(), gradient.to_dense(), value=weight / len(labels))
     return fisher
 
 

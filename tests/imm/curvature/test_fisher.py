@@ -134,8 +134,7 @@ def test_sampled_is_seeded_and_tends_to_exact():
     model, inputs, labels = build("mlp")
     model[-1].bias.data += torch.arange(5) / 2
     first, again, other = (
-        estimate_fisher(model, [(inputs, labels)] * 300, "sampled", outputs=[4, 0, 2], seed=seed)
-        for seed in (1, 1, 2)
+        estimate_fisher(model, [(inputs, labels)] * 300, "sampled", outputs=[4, 0, 2], seed=seed) for seed in (1, 1, 2)
     )
     assert relative_error(again, first) == 0 < relative_error(other, first)
     assert relative_error(first, loop_fisher(model, inputs, labels, outputs=[4, 0, 2])) < 0.05

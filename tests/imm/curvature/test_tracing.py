@@ -9,9 +9,7 @@ from tests.imm.curvature.reference import rows
 from tests.imm.curvature.zoo import build
 
 FASTEST = Strategy.VMAP_CHANNELS_LAST
-ALL_BY_RULES = (
-    "mlp cnn resnet18 conv1d conv2d conv3d normalisations embedding position_embedding folded_frames"
-)
+ALL_BY_RULES = "mlp cnn resnet18 conv1d conv2d conv3d normalisations embedding position_embedding folded_frames"
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -56,9 +56,7 @@ def served(mirror, monkeypatch):
         files[f"{part}-images-idx3-ubyte.gz"] = gzip.compress(images)
         files[f"{part}-labels-idx1-ubyte.gz"] = gzip.compress(struct.pack(">2I", 0x801, 10) + b"\0\1" * 5)
     monkeypatch.setattr(datasets.FashionMNIST, "mirrors", [url + "dead/", url])
-    monkeypatch.setattr(
-        datasets.FashionMNIST, "resources", [(name, md5(data)) for name, data in files.items()]
-    )
+    monkeypatch.setattr(datasets.FashionMNIST, "resources", [(name, md5(data)) for name, data in files.items()])
     return files
 
 

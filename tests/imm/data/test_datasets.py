@@ -34,9 +34,7 @@ def test_a_dataset_without_targets_or_classes(load):
     (kept,), (streamed,) = load(made).tasks, load(made, max_memory_mb=0).tasks
     assert kept.classes == ("0", "5", "10")
     assert digests(kept) == digests(streamed) != digests(load(made.replace("randn", "rand")).tasks[0])
-    torch.testing.assert_close(
-        everything(kept.train, seed=1), everything(streamed.train, seed=1), atol=0, rtol=0
-    )
+    torch.testing.assert_close(everything(kept.train, seed=1), everything(streamed.train, seed=1), atol=0, rtol=0)
     assert everything(kept.train)[0].dtype == torch.float32
     assert torch.equal(state, torch.get_rng_state())
 

@@ -74,9 +74,7 @@ def test_streaming_changes_nothing(tmp_path):
     )
     assert (kept.store.streams, streamed.store.streams, kept.digest) == (False, True, streamed.digest)
     state = torch.get_rng_state()
-    torch.testing.assert_close(
-        *(everything(e, seed=2, augment=True) for e in (kept, streamed)), atol=0, rtol=0
-    )
+    torch.testing.assert_close(*(everything(e, seed=2, augment=True) for e in (kept, streamed)), atol=0, rtol=0)
     assert torch.equal(state, torch.get_rng_state())
 
 

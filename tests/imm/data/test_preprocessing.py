@@ -17,9 +17,7 @@ from imm.errors import ImmError
 IMAGES = ImagePreprocessing((32, 32), 3, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4), 0.875, "bicubic")
 
 
-@pytest.mark.parametrize(
-    "preprocessing", [Preprocessing(), IMAGES, TablePreprocessing(("a",), (0.1,), (1 / 3,))]
-)
+@pytest.mark.parametrize("preprocessing", [Preprocessing(), IMAGES, TablePreprocessing(("a",), (0.1,), (1 / 3,))])
 def test_json_round_trip(preprocessing):
     assert preprocessing_from_json(json.loads(json.dumps(preprocessing.to_json()))) == preprocessing
 

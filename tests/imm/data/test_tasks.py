@@ -38,8 +38,7 @@ def test_a_task_does_not_depend_on_the_others(digits, tmp_path):
 
 def test_the_seed_moves_the_splits_and_validation_leaves_the_test_set_alone(digits):
     first, reseeded, whole = (
-        split_by_class(digits, 2, options).tasks[0]
-        for options in (Options(), Options(seed=1), Options(validation=0))
+        split_by_class(digits, 2, options).tasks[0] for options in (Options(), Options(seed=1), Options(validation=0))
     )
     assert first.test.digest == whole.test.digest != reseeded.test.digest
     assert (len(whole.train), len(whole.validation)) == (len(first.train) + len(first.validation), 0)

@@ -31,6 +31,4 @@ def test_plane_by_hand():
 
 def test_overlap_by_hand():
     first, second, third = ({"w": torch.tensor(one)} for one in ([2.0, 0], [0.0, 5], [3.0, 3]))
-    assert [fisher_overlap(first, other) for other in (first, second, third)] == pytest.approx(
-        [1, 0, 0.5**0.5]
-    )
+    assert [fisher_overlap(first, other) for other in (first, second, third)] == pytest.approx([1, 0, 0.5**0.5])

@@ -11,9 +11,7 @@ def test_forgetting_and_backward_transfer_by_hand():
     matrix = AccuracyMatrix([[0.8], [0.9, 0.7], [0.5, 0.7, 0.9]])
     assert matrix.forgetting_by_task == pytest.approx([0.4, 0])
     assert matrix.backward_transfer_by_task == pytest.approx([-0.3, 0])
-    assert (matrix.average_accuracy, matrix.forgetting, matrix.backward_transfer) == pytest.approx(
-        (0.7, 0.2, -0.15)
-    )
+    assert (matrix.average_accuracy, matrix.forgetting, matrix.backward_transfer) == pytest.approx((0.7, 0.2, -0.15))
 
 
 def test_score_with_and_without_task_identity():

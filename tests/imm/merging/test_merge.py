@@ -53,9 +53,7 @@ def test_hand_computed_variances():
 
 def test_zero_fishers_give_the_mean_and_scale_changes_nothing():
     assert merge([scalar(1, 0), scalar(3, 0)]).mean["w"].item() == 2
-    assert (
-        merge([scalar(1, 3e-12), scalar(3, 1e-12)]).mean["w"] == merge([scalar(1, 3), scalar(3, 1)]).mean["w"]
-    )
+    assert merge([scalar(1, 3e-12), scalar(3, 1e-12)]).mean["w"] == merge([scalar(1, 3), scalar(3, 1)]).mean["w"]
 
 
 def test_mean_needs_no_fisher_and_mode_says_so():
@@ -160,9 +158,7 @@ def test_mode_equals_a_scalar_float64_reference(seed, alpha):
         for index, value in enumerate(tensor.flatten().tolist()):
             means = [one.mean[name].flatten()[index].item() for one in posteriors]
             fishers = [one.fisher[name].flatten()[index].item() for one in posteriors]
-            precisions = [
-                weight * (fisher + epsilon) for weight, fisher in zip(weights, fishers, strict=True)
-            ]
+            precisions = [weight * (fisher + epsilon) for weight, fisher in zip(weights, fishers, strict=True)]
             expected = math.fsum(map(float.__mul__, precisions, means)) / math.fsum(precisions)
             assert value == pytest.approx(expected, rel=1e-6, abs=1e-7)
             assert min(means) <= value <= max(means)
@@ -187,9 +183,7 @@ def test_folding_in_one_task_equals_merging_at_once(seed, method):
 )
 def test_task_vectors_by_hand(method, expected):
     base = Posterior({"w": torch.ones(5)})
-    tasks = [
-        Posterior({"w": 1 + torch.tensor(vector)}) for vector in ([4.0, 1, 1, 0, 0], [-1.0, -3, 2, 0, 0])
-    ]
+    tasks = [Posterior({"w": 1 + torch.tensor(vector)}) for vector in ([4.0, 1, 1, 0, 0], [-1.0, -3, 2, 0, 0])]
     assert merge(tasks, method, base=base, scale=1).mean["w"].tolist() == expected
     with pytest.raises(ImmError, match="needs `base`"):
         merge(tasks, method)
@@ -211,9 +205,7 @@ for count in (2, 50):
 def test_fifty_tasks_take_the_memory_of_two(tmp_path):
     state = {f"w{number}": torch.ones(250_000) for number in range(4)}
     Posterior(state, state).save(tmp_path / "task")
-    done = subprocess.run(
-        [sys.executable, "-c", PEAK_MEMORY, tmp_path / "task"], capture_output=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", PEAK_MEMORY, tmp_path / "task"], capture_output=True, check=True)
     two, fifty = map(int, done.stdout.split())
     # Holding all fifty would add 400 MB.
     assert fifty < 1.1 * two

@@ -66,9 +66,7 @@ def test_bad_names_and_options(name, options, message):
         ("plain.pt", torch.save),
         (
             "wrapped.ckpt",
-            lambda state, path: torch.save(
-                {"state_dict": {f"module.{k}": v for k, v in state.items()}}, path
-            ),
+            lambda state, path: torch.save({"state_dict": {f"module.{k}": v for k, v in state.items()}}, path),
         ),
     ],
 )

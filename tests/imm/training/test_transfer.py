@@ -42,8 +42,7 @@ def test_l2_leaves_new_rows_free():
 )
 def test_ewc_by_hand(online, value, gradient):
     earlier = [
-        Posterior(one_weight(mean).state_dict(), one_weight(fisher).state_dict())
-        for mean, fisher in ((1, 2), (3, 1))
+        Posterior(one_weight(mean).state_dict(), one_weight(fisher).state_dict()) for mean, fisher in ((1, 2), (3, 1))
     ]
     layer = one_weight(5)
     penalty = ElasticPenalty(layer, 3, earlier, *([[0.5, 1], earlier[-1]] if online else []))

@@ -79,8 +79,6 @@ def test_bad_input_is_one_line_and_a_failure(home):
 
 
 def test_help_imports_no_heavy_library():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", *IMM[1:], "--help"], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-X", "importtime", *IMM[1:], "--help"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and not imported & {"torch", "mlflow", "prefect", "pandas"}

@@ -18,11 +18,7 @@ def test_paths_start_from_the_file(tmp_path):
 
     (tmp_path / "near.py").touch()
     assert (read(path="a").path, read(path="~/a").path) == (tmp_path / "a", Path.home() / "a")
-    assert (
-        read(factory="near.py:make").factory
-        == read(factory="near:make").factory
-        == f"{tmp_path}/near.py:make"
-    )
+    assert read(factory="near.py:make").factory == read(factory="near:make").factory == f"{tmp_path}/near.py:make"
     assert read(factory="far.away:make").factory == "far.away:make"
 
 

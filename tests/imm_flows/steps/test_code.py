@@ -14,9 +14,7 @@ from imm_flows.steps import code
         ("training/dropout.py", "X = 1\n", True),
     ],
 )
-def test_a_training_key_covers_the_code_that_trains_and_no_other(
-    tmp_path, monkeypatch, file, addition, changes
-):
+def test_a_training_key_covers_the_code_that_trains_and_no_other(tmp_path, monkeypatch, file, addition, changes):
     def digest():
         code.code_digest.cache_clear()
         code._read.cache_clear()

@@ -1,0 +1,71 @@
+"""The project file."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from imm.evaluation.bounds import Gate
+from imm.training.settings import Training
+from imm_flows.config.auto import Auto
+from imm_flows.config.files import read_settings, validated
+from imm_flows.config.model import Model
+from imm_flows.config.section import RelativePath, Section
+from imm_flows.store.records import json_digest
+
+
+class Project(Section):
+    name: str
+    """The registered model."""
+    inbox: RelativePath
+    """A folder in which each batch is a folder of class folders, or a table."""
+    model: Model | None = None
+    """The network. By default a pretrained ResNet-18 for images, and an MLP for tables."""
+    method: Literal["auto", "frozen"] = "auto"
+    """frozen never moves a trained trunk, which is quicker and usually less accurate."""
+    auto: Auto = Auto()
+    """How fast old evidence fades, and the kind of head."""
+    training: Training = Training()
+    """How each batch is trained."""
+    gate: Gate = Gate()
+    """What a candidate must show to become the champion."""
+    holdout: RelativePath | None = None
+    """Labelled examples that you keep, to measure earlier classes on. Without them the gate estimates."""
+    held_out: float = Field(0.15, gt=0, le=0.5)
+    """The share of each batch that only the gate sees."""
+    settle_seconds: float = Field(60, ge=0)
+    """A batch with a file modified more recently than this is left for the next run."""
+    label: str = Field("label", min_length=1)
+    """A table's label column."""
+    ignore: tuple[str, ...] = ()
+    """A table's columns that are not features, such as ids."""
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Resize images to this side. The first batch fixes it."""
+    seed: int = Field(0, ge=0)
+    """Seeds the starting weights, training and the held-out parts."""
+    device: str = "auto"
+    """auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps."""
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not (0 < len(name) <= 150 and name.strip() == name and name.isprintable()) or set(name) & set("/:@?#%'\"\\"):
+            raise ValueError("a registered model's name has up to 150 characters, and none of / : @ ? # % \\ or quotes")
+        return name
+
+    @field_validator("model")
+    @classmethod
+    def _check_model(cls, model: Model | None) -> Model | None:
+        if model and (model.head, model.start, model.softmax) != ("growing", "backbone", "all"):
+            raise ValueError("a served model has one growing head, so `head`, `start` and `softmax` are for studies")
+        return model
+
+    @property
+    def judging(self) -> str:
+        """A digest of the settings under which a batch was turned down. When they change, it is tried again."""
+        return json_digest(self.model_dump(mode="json", include={"label", "ignore", "gate", "training", "held_out"}))
+
+
+def read_project(path: str | Path) -> Project:
+    file = Path(path).expanduser()
+    return validated(Project, read_settings(file), file)

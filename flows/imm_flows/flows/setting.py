@@ -1,0 +1,37 @@
+"""A study's data and network, described so that steps can refer to them."""
+
+from imm.models.catalogue import own_preprocessing
+from imm_flows.config.study import Study
+from imm_flows.steps.data import StudyData
+from imm_flows.steps.network import Network
+from imm_flows.steps.start import File
+
+
+class Setting:
+    def __init__(self, study: Study) -> None:
+        model = study.model
+        images = own_preprocessing(model.name) if model.pretrained else None
+        self.data = StudyData(tasks=study.tasks, images=images and images.to_json())
+        self.task_identity = model.head == "per-task"
+        self.train = self.data.splits("train", self.task_identity)
+        self.validation = self.data.splits("validation", self.task_identity)
+        self.test = self.data.splits("test", self.task_identity)
+        sequence = self.data.sequence()
+        self.preprocessing = sequence.preprocessing.to_json()
+        self.input_shape = sequence.input_shape
+        self.checkpoint = File.at(model.checkpoint) if model.checkpoint else None
+        if model.head == "fixed":
+            self.first_classes = sequence.classes
+        elif study.independent:
+            self.first_classes = tuple(dict.fromkeys(name for split in self.train for name in split.classes))
+        else:
+            self.first_classes = () if model.start == "earlier-task" else self.train[0].classes
+        outputs = len(model.classes or self.first_classes or self.train[0].classes)
+        self.network = Network.describe(model, self.input_shape, outputs)
+
+    @property
+    def scenario(self) -> str:
+        if self.task_identity:
+            return "task-incremental"
+        same = len({frozenset(split.classes) for split in self.train}) == 1
+        return "domain-incremental" if same else "class-incremental"

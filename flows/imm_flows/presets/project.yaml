@@ -1,0 +1,24 @@
+# A project: one served model, kept up to date with `imm update FILE`.
+# Only name and inbox are needed. Paths are relative to this file.
+
+name: my-classifier       # the registered model
+inbox: inbox              # each batch in it is a folder of class folders, or a table
+
+# model:                  # by default a pretrained ResNet-18 for images, and an MLP for tables
+#   name: net.py:make     # or mlp, cnn, a torchvision or timm name
+#   checkpoint: best.pt   # or `pretrained: true`
+# label: label            # a table's label column
+# ignore: [id]            # a table's columns that are not features
+# holdout: holdout        # labelled examples that you keep; without them the gate estimates earlier classes
+
+settle_seconds: 60        # a batch with a file modified more recently is left for the next run
+
+auto:
+  decay: 1.0              # below 1, older evidence fades at each batch: for drifting data
+
+training:
+  epochs: 5
+
+gate:
+  margin: 0.1             # the least lead over guessing, on the batch's held-out part
+  max_forgetting: 0.05    # the most accuracy that a candidate may lose against the champion

@@ -1,0 +1,1 @@
+"""A served model that is kept up to date from an inbox."""

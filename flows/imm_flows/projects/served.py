@@ -1,0 +1,28 @@
+"""The loader inside each registered model. MLflow imports a copy of this file, without the pipeline."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+LIBRARY, SOURCE, NETWORK, POSTERIOR = "imm.zip", "source", "network.json", "posterior.safetensors"
+
+
+def _load_pyfunc(path: str) -> Any:
+    folder = Path(path)
+    # An installed imm comes first. The copy lets the model load where there is none.
+    sys.path += [str(folder / LIBRARY), str(folder / SOURCE)]
+    from imm.data.preprocessing import preprocessing_from_json
+    from imm.evaluation.predictor import Predictor
+    from imm.hardware import pick_device
+    from imm.models.catalogue import build_model
+    from imm.models.restore import restore
+    from imm.posterior import Posterior
+
+    network = json.loads((folder / NETWORK).read_bytes())
+    if network["name"].rpartition(":")[0].endswith(".py"):
+        network["name"] = f"{folder / SOURCE}/{network['name']}"
+    posterior = Posterior.load(folder / POSTERIOR)
+    model = restore(build_model(**network), posterior).to(pick_device()).eval()
+    preprocessing = preprocessing_from_json(posterior.details["preprocessing"])
+    return Predictor(model, preprocessing, dict(enumerate(posterior.classes)))

@@ -1,0 +1,182 @@
+import shutil
+import subprocess
+import sys
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from imm import ImmError
+from imm_flows import predict, rollback, update_project, verify
+from imm_flows.flows.absorb import Absorption
+from imm_flows.projects.ledger import Entry, Ledger, OvertakenError
+from imm_flows.store.store import Store
+
+pytestmark = pytest.mark.usefixtures("pipeline")
+
+
+def states(outcomes):
+    return {one.standing.name: one.standing.state for one in outcomes}
+
+
+def champion():
+    with Store() as store:
+        return int(store.client.get_model_version_by_alias("blobs", "champion").version)
+
+
+def champion_folder():
+    with Store() as store:
+        source = store.client.get_model_version_download_uri("blobs", str(champion()))
+    return mlflow.artifacts.download_artifacts(source, dst_path=f"download-{champion()}")
+
+
+def accuracy(project, table):
+    return (predict(project, table)["prediction"] == pd.read_csv(table)["label"]).mean()
+
+
+def test_weeks_of_batches_each_deleted_after_use(write_project, write_table, tmp_path, cli, monkeypatch):
+    project, inbox = write_project(), tmp_path / "inbox"
+    assert "Nothing new" in cli("update", project)
+
+    first = write_table("inbox/week9.csv", "ab")
+    write_table("inbox/week10.csv", "cd", count=300)
+    assert states(update_project(project)) == {"week9.csv": "absorbed", "week10.csv": "absorbed"}
+    assert cli("status", project).count("safe to delete") == 2
+
+    pd.read_csv(first, float_precision="round_trip").to_csv(inbox / "resaved.csv", sep=";", index=False)
+    first.rename(inbox / "renamed.csv")
+    assert states(update_project(project)) == {"resaved.csv": "duplicate"}
+    assert "Nothing new" in cli("update", project)
+    shutil.rmtree(inbox)
+    inbox.mkdir()
+
+    monkeypatch.setattr("imm_flows.steps.step.code_digest", lambda modules: "after an upgrade")
+    write_table("inbox/week9.csv", "e", count=12)
+    write_table("inbox/week12.csv", "ac", seed=1)
+    last = update_project(project)
+    assert states(last) == {"week9.csv": "absorbed", "week12.csv": "absorbed"}
+    assert "(estimate)" in last[-1].checks[-1].name
+    everything = write_table("all.csv", "abcde", seed=2)
+    assert champion() == 4 and accuracy(project, everything) > 0.95
+    assert verify(last[-1].standing.run_id).recomputed == 7
+
+    rows = pd.read_csv(everything)
+    served = mlflow.pyfunc.load_model(champion_folder()).predict(rows.round().astype({"x0": int}))
+    assert (served["prediction"] == rows["label"]).mean() > 0.95
+
+    assert rollback(project, 2) == champion() == 2
+    assert "e" not in set(predict(project, everything)["prediction"])
+    assert update_project(project) == [] and cli("status", project).count("rolled back") == 2
+    assert states(update_project(project, retry=["week12.csv"])) == {"week12.csv": "absorbed"}
+    assert "e" not in set(predict(project, everything)["prediction"])
+    assert rollback(project) == 2
+
+
+def test_bad_and_shuffled_batches_fail_once_and_leave_no_trace(write_project, write_table, tmp_path, cli):
+    project = write_project(holdout="kept.csv")
+    write_table("kept.csv", "abz", seed=5)
+    for name, classes in (("0.csv", "xy"), ("2.csv", "cd"), ("3.csv", "ab")):
+        rows = pd.read_csv(write_table(f"inbox/{name}", classes, count=100, seed=3))
+        rows.assign(label=np.random.default_rng(0).permutation(rows["label"])).to_csv(f"inbox/{name}", index=False)
+    write_table("inbox/1.csv", "ab")
+    (tmp_path / "inbox/4.csv").write_text("x0,x1,x2,x3,x4,x5,label\n1,2,3,4,5,6,a\n1,2,,4,5,6,b\n")
+    write_table("inbox/5.csv", "ef")
+    with pytest.raises(ImmError, match="4.csv, row 3") as caught:
+        update_project(project)
+    outcomes = caught.value.outcomes
+    assert list(states(outcomes).values()) == [
+        "rejected",
+        "absorbed",
+        "rejected",
+        "rejected",
+        "bad",
+        "absorbed",
+    ]
+    assert "(holdout)" in outcomes[-1].checks[-1].name
+    assert "Nothing new" in cli("update", project)
+    cli("export", project, "with.safetensors")
+
+    for name in "0234":
+        (tmp_path / f"inbox/{name}.csv").unlink()
+    update_project(write_project(name="clean"))
+    cli("export", project, "without.safetensors")
+    assert (tmp_path / "with.safetensors").read_bytes() == (tmp_path / "without.safetensors").read_bytes()
+
+
+def test_a_batch_that_is_still_arriving_waits(write_project, write_table, tmp_path, monkeypatch):
+    write_table("inbox/1.csv", "ab")
+    assert states(update_project(write_project(settle_seconds=None))) == {"1.csv": "settling"}
+
+    commit = Absorption._commit
+
+    def grow_first(self, *arguments, **made):
+        write_table("inbox/1.csv", "abc")
+        return commit(self, *arguments, **made)
+
+    monkeypatch.setattr(Absorption, "_commit", grow_first)
+    assert states(update_project(write_project())) == {"1.csv": "settling"}
+    with Store() as store:
+        assert Ledger(store, "blobs").entries == []
+
+
+def test_a_run_killed_before_promotion_is_completed_by_the_next(write_project, write_table, monkeypatch, cli):
+    write_table("inbox/1.csv", "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "promote", lambda self: None)
+        update_project(write_project())
+    assert "Nothing new" in cli("update", write_project())
+    assert champion() == 1
+
+
+def test_of_two_commits_with_one_number_only_the_first_counts():
+    with Store() as store:
+        first, second = Ledger(store, "blobs"), Ledger(store, "blobs")
+        first.commit(Entry(number=1, verdict="bad", parent=None, batch="first"))
+        with pytest.raises(OvertakenError):
+            second.commit(Entry(number=1, verdict="bad", parent=None, batch="second"))
+        assert [entry.batch for entry in second.entries] == ["first"]
+
+
+def test_a_fault_of_the_set_up_is_not_blamed_on_the_batch(write_project, write_table, cli):
+    write_table("inbox/1.csv", "ab")
+    project = write_project(model={"name": "mlp", "checkpoint": "missing.pt"})
+    with pytest.raises(ImmError, match="missing.pt"):
+        update_project(project)
+    assert "pending" in cli("status", project)
+
+
+WITHOUT_IMM = """
+import sys
+sys.meta_path = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
+import mlflow.pyfunc, pandas
+model = mlflow.pyfunc.load_model(sys.argv[1])
+print(model.predict(pandas.DataFrame({"image": [open(sys.argv[2], "rb").read()]}))["prediction"][0])
+print(sys.modules["imm"].__file__)
+"""
+
+
+def test_the_registered_model_brings_its_code_and_no_pickle(write_project, tmp_path):
+    (tmp_path / "sizes.py").write_text("WIDTH = 8\n")
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\nfrom sizes import WIDTH\n"
+        "def make(): return nn.Sequential(nn.Flatten(), nn.Linear(48, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 2))"
+    )
+    noise = np.random.default_rng(0)
+    for name, colour in {"red": (200, 0, 0), "blue": (0, 0, 200)}.items():
+        (tmp_path / "inbox/week" / name).mkdir(parents=True)
+        for number in range(20):
+            pixels = (colour + noise.integers(0, 50, (4, 4, 3))).astype("uint8")
+            Image.fromarray(pixels).save(tmp_path / f"inbox/week/{name}/{number}.png")
+    update_project(write_project(model="net.py:make"))
+    for file in ("net.py", "sizes.py"):
+        (tmp_path / file).unlink()
+    folder = champion_folder()
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", WITHOUT_IMM, folder, "inbox/week/blue/0.png"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.split()[:1] == ["blue"] and "imm.zip" in done.stdout, done.stderr
+    assert not list(tmp_path.glob("download-1/**/*.p[kt]*"))
