@@ -121,7 +121,7 @@ class Posterior:
         for alias, name in described.get("tied", {}).items():
             if name in groups["mean"]:
                 groups["mean"][alias] = groups["mean"][name]
-        return cls(**{group: Tensors(items) for group, items in groups.items()}, **described)
+        return cls(**described | {group: Tensors(items) for group, items in groups.items()})
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:

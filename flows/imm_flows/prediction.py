@@ -14,7 +14,7 @@ from imm.evaluation.predictor import Predictor
 from imm.hardware import pick_device
 from imm.posterior import Posterior
 from imm_flows.config.project import read_project
-from imm_flows.display import progress_bar
+from imm_flows.display import console, progress_bar
 from imm_flows.projects.ledger import Ledger
 from imm_flows.steps.result import Result, stored_result
 from imm_flows.steps.update import Update
@@ -31,6 +31,8 @@ def load_model(model: str | Path, task: int | None = None) -> Predictor:
         stored = _find(store, str(model))
         if stored.network is None:
             raise ImmError(f"Run {model} names no model to run.")
+        if stored.network.was_edited:
+            console.print(f"The source of {stored.network.name} has changed since training. Using it as it is now.")
         posterior = open_posterior(store, stored.weights)
         network = stored.network.holding(posterior).to(pick_device()).eval()
     preprocessing = preprocessing_from_json(posterior.details["preprocessing"])

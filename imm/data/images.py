@@ -37,17 +37,17 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 T = TypeVar("T")
 
 
-def read_folder(folder: Path) -> Source:
+def read_folder(folder: Path, *, skip_empty: bool = False) -> Source:
     """Read class folders, or `train`, `test` and `val` folders of them. Files are hashed but not decoded."""
     children = _folders(folder)
     if not any(child.name.lower() == "train" and any(map(Path.is_dir, _visible(child))) for child in children):
-        return Source(str(folder), _read_classes(folder))
+        return Source(str(folder), _read_classes(folder, skip_empty))
     parts: dict[str, Labelled] = {}
     for child in children:
         part = _PARTS.get(child.name.lower())
         if part is None or part in parts:
             raise ImmError(f"{child} is beside a train folder, where only one test and one val folder belong.")
-        parts[part] = _read_classes(child)
+        parts[part] = _read_classes(child, skip_empty)
     return Source(str(folder), **parts)
 
 
@@ -184,8 +184,10 @@ class _ImageReader:
             return self.preprocessing.pixels(image)
 
 
-def _read_classes(folder: Path) -> Labelled:
-    found = [(class_name(child.name), path) for child in _folders(folder) for path in image_files(child)]
+def _read_classes(folder: Path, skip_empty: bool) -> Labelled:
+    list_files = visible_files if skip_empty else image_files
+    if not (found := [(class_name(child.name), path) for child in _folders(folder) for path in list_files(child)]):
+        raise ImmError(f"{folder} holds no images.")
     files = ImageFiles.hashed([path for _, path in found])
     # In order of content, so that renaming files changes neither the splits nor the digests.
     digests = files.digests.numpy()

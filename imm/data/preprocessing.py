@@ -12,6 +12,7 @@ from torch import Tensor
 from imm.errors import ImmError
 
 MAX_PIXELS = 80_000_000
+MAX_DEVIATIONS = 1e9
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,15 @@ class TablePreprocessing(Preprocessing):
         return cls(columns, tuple(values.mean(axis=0).tolist()), tuple(std.tolist()))
 
     def scale(self, values: NDArray[np.float64]) -> Tensor:
-        return torch.from_numpy((values - self.mean) / self.std).float().contiguous()
+        scaled = (values - self.mean) / self.std
+        # Squares of a fill value such as 1e36 would overflow every statistic that it entered.
+        if len(wild := np.argwhere(np.abs(scaled) > MAX_DEVIATIONS)):
+            row, place = wild[0]
+            raise ImmError(
+                f"Column {self.columns[place]!r} holds {values[row, place]:g}, which is over {MAX_DEVIATIONS:g} "
+                "deviations from its mean. Does it stand for a missing value?"
+            )
+        return torch.from_numpy(scaled).float().contiguous()
 
 
 def preprocessing_from_json(stored: dict[str, Any]) -> Preprocessing:

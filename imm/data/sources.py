@@ -37,16 +37,19 @@ def with_test(source: Source, test: Source) -> Source:
 def read_task(
     path: Path, options: Options = DEFAULTS, *, label: str = "label", ignore: Sequence[str] = ()
 ) -> tuple[Task, Preprocessing]:
-    """One labelled folder or table as a task, under `options.preprocessing` or else one fitted to it."""
-    sequence = one_task_each([_read_path(path, label, ignore)], options)
+    """One labelled folder or table as a task, under `options.preprocessing` or else one fitted to it.
+
+    An empty class folder is a class without examples this time.
+    """
+    sequence = one_task_each([_read_path(path, label, ignore, skip_empty=True)], options)
     return replace(sequence.tasks[0], name=path.name), sequence.preprocessing
 
 
-def _read_path(path: Path, label: str, ignore: Sequence[str]) -> Source:
+def _read_path(path: Path, label: str, ignore: Sequence[str], *, skip_empty: bool = False) -> Source:
     if not path.exists():
         raise ImmError(f"{path} does not exist.")
     if path.is_dir():
-        return read_folder(path)
+        return read_folder(path, skip_empty=skip_empty)
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise ImmError(f"{path} is neither a folder of class folders nor a table ({', '.join(TABLE_SUFFIXES)}).")
     return read_table(path, label, ignore)

@@ -9,7 +9,7 @@ from torch import Tensor
 from imm.data.examples import Examples, from_store
 from imm.data.labelled import Items, Labelled, Source
 from imm.data.names import folded, natural_order
-from imm.data.preprocessing import ImagePreprocessing, Preprocessing
+from imm.data.preprocessing import ImagePreprocessing, Preprocessing, TablePreprocessing
 from imm.data.stores import sha256
 from imm.errors import ImmError
 
@@ -58,6 +58,9 @@ class Options:
     images: ImagePreprocessing | None = None
     """A pretrained model's own, which replaces the fitted one unless the data is a Dataset of tensors."""
     image_size: int | None = None
+    mean: tuple[float, ...] = ()
+    """With `std`, replaces the fitted scaling: one value, or one for each channel or column."""
+    std: tuple[float, ...] = ()
     max_memory_mb: float = 1024
     """Data that decodes to more than this is streamed."""
 
@@ -172,11 +175,22 @@ def _fit(train: _Part, options: Options) -> Preprocessing:
     preprocessing = train.items.fit(train.rows)
     if options.images and preprocessing != Preprocessing():
         preprocessing = options.images
+    if options.mean or options.std:
+        preprocessing = _scaled(preprocessing, options.mean or (0.0,), options.std or (1.0,))
     if options.image_size is None:
         return preprocessing
     if not isinstance(preprocessing, ImagePreprocessing):
         raise ImmError("`image_size` resizes images, not tables or a Dataset's tensors.")
     return replace(preprocessing, size=(options.image_size, options.image_size))
+
+
+def _scaled(preprocessing: Preprocessing, mean: tuple[float, ...], std: tuple[float, ...]) -> Preprocessing:
+    if not isinstance(preprocessing, ImagePreprocessing | TablePreprocessing):
+        raise ImmError("`mean` and `std` scale images and tables, not a Dataset's tensors.")
+    size = preprocessing.channels if isinstance(preprocessing, ImagePreprocessing) else len(preprocessing.columns)
+    if not {len(mean), len(std)} <= {1, size}:
+        raise ImmError(f"`mean` and `std` need one value, or one for each of the {size} channels or columns.")
+    return replace(preprocessing, mean=mean, std=std)
 
 
 def _parts(source: Source, classes: tuple[str, ...], options: Options) -> list[_Part]:

@@ -16,6 +16,7 @@ from imm.posterior import Posterior
 STANDARD_ERRORS = 2.33
 # A batch too small for a significant margin still passes if nearly all of it is right.
 MOST_NEEDED = 0.9
+LEAST_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,14 @@ def check_signal(gate: Gate, logits: Tensor, labels: Tensor) -> Check:
     Only the batch's classes compete, or all classes if it has just one.
     """
     present, counts = labels.unique(return_counts=True)
+    # One miss in a class with a single held-out example should not decide the fate of a large batch.
+    if (common := counts >= LEAST_EXAMPLES).sum() > 1:
+        present, counts = present[common], counts[common]
+        logits, labels = logits[torch.isin(labels, present)], labels[torch.isin(labels, present)]
     rivals = present if len(present) > 1 else torch.arange(logits.shape[1])
     chance = 1 / len(rivals)
-    error = math.sqrt(chance * (1 - chance) * (1 / counts).sum().item()) / len(present)
+    # The labels of one class cannot be shuffled, so there is no luck to rule out.
+    error = math.sqrt(chance * (1 - chance) * (1 / counts).sum().item()) / len(present) if len(present) > 1 else 0
     needed = min(chance + max(gate.margin, STANDARD_ERRORS * error), MOST_NEEDED)
     accuracy = balanced_accuracy(rivals[logits[:, rivals].argmax(1)], labels)
     return Check("held-out accuracy among the batch's classes", accuracy, needed, accuracy >= needed)

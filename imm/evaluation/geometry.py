@@ -13,7 +13,7 @@ State = Mapping[str, Tensor]
 class Plane:
     """The plane through three sets of weights, with orthonormal axes and the first as its origin.
 
-    `shapes` gives the tensors that span it. Rows of a head that a state lacks are taken from `shapes`.
+    `shapes` gives the tensors that span it.
     """
 
     def __init__(self, points: Sequence[State], shapes: State) -> None:
@@ -35,11 +35,7 @@ class Plane:
         return {name: part.view_as(like) for (name, like), part in zip(self._shapes.items(), parts, strict=True)}
 
     def _flat(self, state: State) -> Tensor:
-        parts = []
-        for name, like in self._shapes.items():
-            own = state[name].flatten()
-            parts += [own, like.flatten()[len(own) :]]
-        return torch.cat(parts).float()
+        return torch.cat([state[name].flatten() for name in self._shapes]).float()
 
 
 def fisher_overlap(first: State, second: State) -> float:

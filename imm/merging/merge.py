@@ -47,7 +47,8 @@ def merge(
     if chosen.from_base:
         if base is None:
             raise ImmError(f"The {method} merge needs `base`, the weights that the tasks started from.")
-        _check_inputs([*posteriors, base], method, ())
+        if odd := base.mean.keys() ^ posteriors[0].mean.keys():
+            raise ImmError(f"Only one of `base` and the posteriors has the tensor '{min(odd)}'.")
     if not epsilon > 0:
         raise ImmError(f"epsilon must be above 0, not {epsilon}.")
     weights = mixing_weights(alpha, len(posteriors))

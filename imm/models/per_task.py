@@ -14,7 +14,7 @@ class PerTaskNetwork(nn.Module):
         super().__init__()
         self.inputs = math.prod(input_shape)
         self.heads = nn.ModuleList()
-        self.register_load_state_dict_pre_hook(_add_stored_tasks)
+        self.register_load_state_dict_pre_hook(_add_stored_tasks)  # type: ignore[no-untyped-call]
 
     def add_task(self, outputs: int) -> None:
         raise NotImplementedError

@@ -34,7 +34,7 @@ def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Pa
         write_csv(frame, csv)
     table = summary(frame)
     click.echo(f"\n{printable(name)}: {headline(frame)}\n")
-    print_table(list(table), table.itertuples(index=False))
+    print_table(list(table.columns), table.itertuples(index=False))
     click.echo(f"\nComputed: {_counts(frame.attrs['computed'])}.\nCached: {_counts(frame.attrs['cached'])}.")
     click.echo("`imm ui` opens these runs in a browser, `imm report` explains them, and `imm runs` lists their ids.")
 
@@ -81,7 +81,7 @@ def merge(
         # Refuse a bad request before waiting for Prefect to start.
         with Store() as store:
             merge_step(stored_result(store, sources[0]), method, weights, tasks, scale)
-    frame = remerge(list(sources), method, weights, tasks, scale, out and str(out), run_code)
+    frame = remerge(list(sources), method, weights, tasks, scale, str(out) if out else None, run_code)
     click.echo(f"Merged with α = {', '.join(f'{one:.3g}' for one in frame.attrs['alpha'])}.")
     if reason := frame.attrs["not_evaluated"]:
         click.echo(f"Could not evaluate: {reason.rstrip('.')}.")

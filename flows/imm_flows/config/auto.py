@@ -8,7 +8,7 @@ from imm_flows.config.section import Section
 class Auto(Section):
     """What `auto`, `frozen` and `untrained` cannot know from the data."""
 
-    decay: float = Field(1.0, gt=0, le=1)
+    decay: float = Field(default=1.0, gt=0, le=1)
     """The share of its weight that earlier evidence keeps at each new task. Below 1 for drifting data."""
     quadratic: bool = True
     """Allow a head with a covariance for each class. Turn it off if the plain state dict must be the model."""

@@ -29,9 +29,10 @@ def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         raise ImmError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise ImmError(f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB for a settings file.")
-    settings = _parse(content, str(path))
-    if not isinstance(settings, dict):
+    parsed = _parse(content, str(path))
+    if not isinstance(parsed, dict):
         raise ImmError(f"{path} must hold `key: value` lines. `imm init digits` prints an example.")
+    settings: dict[str, Any] = parsed
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:

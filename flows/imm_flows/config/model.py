@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, model_validator
 
 from imm_flows.config.section import RelativePath, Section, resolve_reference
 
@@ -22,6 +22,10 @@ class Model(Section):
     """Start a torchvision or timm model from its published weights. For your own factory: it loads some."""
     checkpoint: RelativePath | None = None
     """Start from this state dict, saved with safetensors or torch.save."""
+    mean: tuple[float, ...] = ()
+    """What the starting network expects taken from its inputs: one value, or one for each channel or column."""
+    std: tuple[Annotated[float, Field(gt=0)], ...] = ()
+    """What it expects them divided by."""
     classes: tuple[Annotated[str, BeforeValidator(lambda name: str(name))], ...] = ()
     """The names of the starting network's outputs, in order, to keep them."""
     start: Literal["backbone", "first-task", "earlier-task"] = "backbone"

@@ -63,7 +63,7 @@ class Project(Section):
     @property
     def judging(self) -> str:
         """A digest of the settings under which a batch was turned down. When they change, it is tried again."""
-        return json_digest(self.model_dump(mode="json", include={"label", "ignore", "gate", "training", "held_out"}))
+        return json_digest(self.model_dump(mode="json", exclude={"inbox", "settle_seconds", "device", "holdout"}))
 
 
 def read_project(path: str | Path) -> Project:

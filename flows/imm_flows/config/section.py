@@ -36,4 +36,3 @@ def resolve_reference(reference: str, info: ValidationInfo) -> str:
 
 
 RelativePath = Annotated[Path, AfterValidator(resolve_path)]
-FactoryReference = Annotated[str, AfterValidator(resolve_reference)]

@@ -126,6 +126,11 @@ class Study(Section):
             raise ValueError("tuning needs validation data, but tasks.validation is 0")
         if self.independent and self.model.start == "first-task":
             raise ValueError("`independent` tasks cannot start from the first task's solution")
+        asked = {"merges", "alpha", "alpha_sweep", "tune", "transfer"} & self.model_fields_set
+        if asked and self.merges != ("auto",) and "learners" not in self.model_fields_set:
+            raise ValueError(
+                f"the default learner, auto, does not read `{min(asked)}`: add `learners`, such as [weight]"
+            )
         if "auto" in self.merges and "auto" not in self.learners:
             raise ValueError("auto is a learner and a merge together: list it under `learners`")
         for learner in self.learners:

@@ -112,7 +112,14 @@ class Tasks(Section):
             return len(self.split)
         return self.split or self.permutations or len(self.sources)
 
-    def load(self, *, download_dir: Path, images: "ImagePreprocessing | None" = None) -> "TaskSequence":
+    def load(
+        self,
+        *,
+        download_dir: Path,
+        images: "ImagePreprocessing | None" = None,
+        mean: tuple[float, ...] = (),
+        std: tuple[float, ...] = (),
+    ) -> "TaskSequence":
         """Read the data. `images` is the model's own preprocessing; a Dataset's tensors never take it."""
         from imm.data import tasks
 
@@ -126,6 +133,8 @@ class Tasks(Section):
             max_per_class=self.max_per_class,
             order=self.order,
             images=images,
+            mean=mean,
+            std=std,
             image_size=self.image_size,
             max_memory_mb=self.max_memory_mb,
         )

@@ -5,11 +5,9 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from imm.data.preprocessing import ImagePreprocessing
 from imm.errors import ImmError
 from imm.evaluation.gate import Check
 from imm.hardware import pick_precision
-from imm.models.catalogue import own_preprocessing
 from imm.seeds import derive_seed
 from imm.training.loop import DivergedError
 from imm_flows.config.model import Model
@@ -17,7 +15,7 @@ from imm_flows.config.project import Project
 from imm_flows.flows.auto import AutoStage, check_known_classes
 from imm_flows.projects.inbox import Batch
 from imm_flows.projects.ledger import Entry, Ledger, Verdict
-from imm_flows.steps.data import BatchData, Part
+from imm_flows.steps.data import BatchData, Part, expected_by
 from imm_flows.steps.network import Network
 from imm_flows.steps.package import MODEL_FOLDER, Package
 from imm_flows.steps.runner import Runner
@@ -48,9 +46,9 @@ class Absorption:
 
         A fault of the batch is a verdict. Any other raises, and the batch stays pending.
         """
-        images = own_preprocessing(self.model.name) if self.model.pretrained and not self.state else None
+        expected = {} if self.state else expected_by(self.model)
         try:
-            data = self._read(images)
+            data = self._read(expected)
             train, validation, held_out = (data.splits(part)[0] for part in PARTS)
             if not len(held_out.examples()):
                 raise ImmError(f"{self.batch.path} is too small to judge: no class has two examples.")
@@ -84,8 +82,9 @@ class Absorption:
             )
             start = (self.run(step).ref,)
         training = replace(project.training, precision=pick_precision(project.training.precision, self.run.device))
+        stage = AutoStage(self.run, network, training, project.auto)
         try:
-            candidate = AutoStage(self.run, network, training, project.auto)(
+            candidate = stage(
                 start,
                 self.previous,
                 train,
@@ -111,12 +110,11 @@ class Absorption:
         made: dict[str, Any] = {"network": network, "weights": candidate, "gate": judged.ref}
         if failed := [str(check) for check in self.checks if not check.passed]:
             return self._commit("rejected", reason="; ".join(failed), **made)
-        package = Package(
-            label=f"model {project.name} · {name}", project=project.name, network=network, weights=candidate
-        )
+        made["weights"] = stage.complete(candidate, (validation, held_out), f"{project.name} · {name}")
+        package = Package(label=f"model {project.name} · {name}", network=network, weights=made["weights"])
         return self._commit("absorbed", model=self.run(package).ref, **made)
 
-    def _read(self, images: ImagePreprocessing | None) -> BatchData:
+    def _read(self, expected: dict[str, Any]) -> BatchData:
         project = self.project
         data = BatchData(
             path=self.batch.path,
@@ -132,7 +130,7 @@ class Absorption:
         size = project.image_size
         if size is None and project.model is None and (shape := data.sequence().input_shape) and len(shape) == 3:
             size = min(max(2 * min(shape[1:]), SMALLEST_SIDE), LARGEST_SIDE)
-        return data.model_copy(update={"images": images and images.to_json(), "image_size": size})
+        return data.model_copy(update={**expected, "image_size": size})
 
     def _commit(self, verdict: Verdict, reason: str = "", **made: Any) -> Entry | None:
         if self.batch.has_changed():
@@ -153,7 +151,7 @@ class Absorption:
         entry = Entry(
             number=self.number,
             verdict=verdict,
-            parent=self.parent and self.parent.number,
+            parent=self.parent.number if self.parent else None,
             run_id=run_id,
             batch=name,
             digest=self.batch.digest,

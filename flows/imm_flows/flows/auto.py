@@ -7,7 +7,7 @@ from imm.auto.trunk import covariance_examples
 from imm.errors import ImmError
 from imm.training.settings import Training
 from imm_flows.config.auto import Auto
-from imm_flows.steps.auto import Calibrate, ChooseAlpha, Fold, SetHead
+from imm_flows.steps.auto import AddHeldOut, Calibrate, ChooseAlpha, Fold, SetHead
 from imm_flows.steps.data import Split
 from imm_flows.steps.network import Network
 from imm_flows.steps.runner import Runner
@@ -55,7 +55,7 @@ class AutoStage:
         )
         weights: Source = (trained.ref,)
         moved = trained.values["training"] != "none"
-        if moved or (moves and not previous):
+        if moved or not previous:
             covariances = Covariances(
                 label=f"covariances {label}",
                 network=self.network,
@@ -84,6 +84,12 @@ class AutoStage:
         )
         weights += (calibrated.ref,)
         return (*weights, run(SetHead(label=f"head {label}", calibrated=weights)).ref)
+
+    def complete(self, merged: Source, held_out: tuple[Split, ...], label: str) -> Source:
+        """The same merge with these examples in its class moments too."""
+        added = self.run(AddHeldOut(label=f"complete {label}", network=self.network, weights=merged, splits=held_out))
+        weights = (*(ref for ref in merged if ref.kind not in (Calibrate.kind, SetHead.kind)), added.ref)
+        return (*weights, self.run(SetHead(label=f"head {label}", calibrated=weights)).ref)
 
 
 def check_known_classes(known: tuple[str, ...], first: Split) -> None:

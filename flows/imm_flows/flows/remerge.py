@@ -46,16 +46,18 @@ def remerge(
         run = Runner(store, pick_device())
         stored = _imported(run, sources) if are_files(sources) else stored_result(store, sources[0])
         step = merge_step(stored, method, alpha, tasks, scale)
+        evaluations: tuple[Ref, ...] = ()
+        reason = None
         with run.trail() as trail:
             weights = (run(step).ref,)
             if out:
                 open_posterior(store, weights).export(out)
             try:
-                evaluations, reason = (_evaluate(run, stored, weights, run_code),), None
+                evaluations = (_evaluate(run, stored, weights, run_code),)
             except UnreachableError:
                 raise
             except ImmError as error:
-                evaluations, reason = (), str(error)
+                reason = str(error)
             finally:
                 forget_data()
             steps = (*(ref for source in step.inputs for ref in source), *(one.ref for one in trail.values()))
@@ -67,6 +69,7 @@ def remerge(
             "variant": ", ".join(
                 filter(None, [stored.variant.partition("re-merged")[0].rstrip(", "), "re-merged", subset])
             ),
+            "settings": stored.settings | ({"scale": step.scale} if step.scale else {}),
             "weights": weights,
             "evaluations": evaluations,
             "sweep": None,

@@ -82,7 +82,14 @@ def _analyses(results: Sequence[Result]) -> Iterator[tuple[str, Step, Result]]:
             inputs = (one.posteriors[0], one.posteriors[1])
             yield (
                 title,
-                LossPlane(**scoring, splits=one.validation[:2], start=one.start, inputs=inputs, methods=methods),
+                LossPlane(
+                    **scoring,
+                    splits=one.validation[:2],
+                    start=one.start,
+                    inputs=inputs,
+                    methods=methods,
+                    scale=one.settings.get("scale"),
+                ),
                 one,
             )
             if best := next((merge for name in ("mode", "mean") for merge in merges if merge.merge == name), None):

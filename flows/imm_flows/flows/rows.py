@@ -45,11 +45,13 @@ class Rows:
         setting = self.setting
         with self.run.trail() as trail:
             stages = Stages(self.run, study, setting, self.learner, self.seed)
-            evaluations = []
-            for task in range(0 if study.matrix and self.learner != "joint" else self.last, self.last + 1):
-                weights, alpha = self._model(stages, merge, task, tuned)
-                evaluations.append(stages.evaluate(weights, setting.test[: task + 1]).ref)
+            weights, alpha = self._model(stages, merge, self.last, tuned)
+            final = stages.evaluate(weights, setting.test).ref
             steps = tuple(record.ref for record in trail.values())
+        evaluations = [
+            stages.evaluate(self._model(stages, merge, task, tuned)[0], setting.test[: task + 1]).ref
+            for task in range(self.last if study.matrix and self.learner != "joint" else 0)
+        ]
         swept = merge in METHODS and (study.alpha_sweep or "alpha" in study.tune) and len(alpha) > 1
         result = Result(
             study=study.name,
@@ -67,7 +69,7 @@ class Rows:
             start=(stages.start.ref,),
             test=setting.test,
             validation=setting.validation,
-            evaluations=tuple(evaluations),
+            evaluations=(*evaluations, final),
             sweep=stages.sweep(merge, self.last, study.alpha_sweep or DEFAULT_SWEEP).ref if swept else None,
             steps=steps,
         )

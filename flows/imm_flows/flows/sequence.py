@@ -201,8 +201,10 @@ class Stages:
         if len(inputs) == 1:
             return self.weights[0], weights
         label = f"merge {self.learner} → {method} · {self._names([task])}"
-        if not METHODS[method].exact and alpha is None:
-            # A running sum reads only the last merge and the new task. Its rounding would spoil an exact merge.
+        same_outputs = self.study.model.head == "fixed" or self.setting.scenario == "domain-incremental"
+        if not METHODS[method].exact and alpha is None and same_outputs and not self.original:
+            # A running sum reads only the last merge and the new task. Its rounding would spoil an exact merge,
+            # and it cannot tell which tasks had which rows of a head that grew.
             if (method, task - 1) not in self._folds:
                 self._folds[method, task - 1] = inputs[0] if len(inputs) == 2 else self.merge(method, task - 1, None)[0]
             shares = tuple(mixing_weights(weights[-1], 2))

@@ -1,8 +1,7 @@
 """A study's data and network, described so that steps can refer to them."""
 
-from imm.models.catalogue import own_preprocessing
 from imm_flows.config.study import Study
-from imm_flows.steps.data import StudyData
+from imm_flows.steps.data import StudyData, expected_by
 from imm_flows.steps.network import Network
 from imm_flows.steps.start import File
 
@@ -10,8 +9,7 @@ from imm_flows.steps.start import File
 class Setting:
     def __init__(self, study: Study) -> None:
         model = study.model
-        images = own_preprocessing(model.name) if model.pretrained else None
-        self.data = StudyData(tasks=study.tasks, images=images and images.to_json())
+        self.data = StudyData(tasks=study.tasks, **expected_by(model))
         self.task_identity = model.head == "per-task"
         self.train = self.data.splits("train", self.task_identity)
         self.validation = self.data.splits("validation", self.task_identity)
@@ -23,7 +21,9 @@ class Setting:
         if model.head == "fixed":
             self.first_classes = sequence.classes
         elif study.independent:
-            self.first_classes = tuple(dict.fromkeys(name for split in self.train for name in split.classes))
+            # Each task adds its own rows, so that the others do not dilute them.
+            shared = set.intersection(*(set(split.classes) for split in self.train))
+            self.first_classes = tuple(name for name in self.train[0].classes if name in shared)
         else:
             self.first_classes = () if model.start == "earlier-task" else self.train[0].classes
         outputs = len(model.classes or self.first_classes or self.train[0].classes)

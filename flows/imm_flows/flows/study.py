@@ -3,14 +3,15 @@
 from datetime import UTC, datetime
 
 import pandas as pd
-from prefect.artifacts import create_table_artifact
+from prefect.artifacts import create_link_artifact, create_table_artifact
 
 from imm.hardware import pick_device
 from imm_flows.config.sweeps import read_study
 from imm_flows.flows.hosting import hosted_flow
 from imm_flows.flows.rows import Rows
 from imm_flows.flows.setting import Setting
-from imm_flows.results.frames import results_frame, summary
+from imm_flows.results.frames import headline, results_frame, summary
+from imm_flows.servers.links import default_server, experiment_page
 from imm_flows.steps.data import forget_data
 from imm_flows.steps.result import StudyRun
 from imm_flows.steps.runner import Runner
@@ -42,8 +43,11 @@ def run_study(study: str, seeds: list[int] | None = None, overrides: list[str] |
             stamp = f"{datetime.now(UTC).isoformat()} {latest.ref.run_id}"
             store.client.set_experiment_tag(store.experiment(first.name), LATEST_TAG, stamp)
             frame = results_frame(store, first.name, list(results))
+            page = experiment_page(default_server(), store.experiment(first.name))
     finally:
         forget_data()
     frame.attrs = {"computed": dict(run.computed), "cached": dict(run.cached)}
-    create_table_artifact(summary(frame).to_dict("list"), description="Test accuracy in %, over seeds")
+    table = summary(frame)
+    create_table_artifact({name: table[name].tolist() for name in table.columns}, "results", headline(frame))
+    create_link_artifact(page, "Open the results in MLflow", "mlflow", "On one machine, `imm ui` serves this.")
     return frame

@@ -44,6 +44,7 @@ def update_project(project: str, retry: list[str] | None = None) -> list[Outcome
     outcomes = []
     with Store() as store, store.workspace.lock(project_lock_name(settings)):
         ledger = Ledger(store, settings.name)
+        ledger.check_name_is_free()
         ledger.promote()
         batches = batches_in(settings.inbox)
         if unknown := set(retry) - {batch.path.name for batch in batches}:

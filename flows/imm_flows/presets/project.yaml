@@ -7,6 +7,7 @@ inbox: inbox              # each batch in it is a folder of class folders, or a 
 # model:                  # by default a pretrained ResNet-18 for images, and an MLP for tables
 #   name: net.py:make     # or mlp, cnn, a torchvision or timm name
 #   checkpoint: best.pt   # or `pretrained: true`
+#   classes: [cat, dog]   # the checkpoint's outputs; the first batch needs examples of each, or they are lost
 # label: label            # a table's label column
 # ignore: [id]            # a table's columns that are not features
 # holdout: holdout        # labelled examples that you keep; without them the gate estimates earlier classes

@@ -25,7 +25,9 @@ class Batch:
     def digest(self) -> str:
         """Covers each file's bytes and the folder that labels it, but no file's name, nor the batch's."""
         folders = {path: "/".join(path.relative_to(self.path).parts[:-1]) for path in self.files}
-        return json_digest(sorted((class_name(folder), file_digest(path)) for path, folder in folders.items()))
+        content = sorted((class_name(folder), file_digest(path)) for path, folder in folders.items())
+        # The suffix decides how a table is read.
+        return json_digest([content, self.path.suffix.lower() if self.path.is_file() else ""])
 
     def is_settling(self, seconds: float) -> bool:
         now = time.time()

@@ -5,6 +5,7 @@ commit the same number, on any machines, exactly one succeeds.
 """
 
 import json
+from contextlib import suppress
 from typing import Literal
 
 from mlflow.entities import ViewType
@@ -89,6 +90,14 @@ class Ledger:
     @property
     def champion(self) -> Entry | None:
         return next(iter(self.lineage), None)
+
+    def check_name_is_free(self) -> None:
+        """A first batch must not displace a champion that came from elsewhere."""
+        with suppress(MlflowException):
+            if not self.champion and CHAMPION in self._store.client.get_registered_model(self.project).aliases:
+                raise ImmError(
+                    f"The registered model {self.project} has a champion that imm did not make. Choose another name."
+                )
 
     def commit(self, entry: Entry) -> None:
         client = self._store.client

@@ -85,6 +85,7 @@ def rollback(project: str | Path, version: int | None = None) -> int:
                 f"{settings.name} has no version {version}. It has: {', '.join(map(str, versions)) or 'none'}."
             )
         # Never go back to a model whose files are gone.
+        store.client.get_model_version(settings.name, str(version))
         store.check_all(store.record(versions[version].run_id).step)
         ledger.commit(Entry(number=len(ledger.entries) + 1, verdict="rollback", parent=versions[version].number))
     return version

@@ -28,8 +28,8 @@ def _styles() -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    plain = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 10, "legend.fontsize": 8}
-    with matplotlib.rc_context({**plain, "axes.spines.top": False, "axes.spines.right": False}):
+    style: Any = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 10, "legend.fontsize": 8}
+    with matplotlib.rc_context(style | {"axes.spines.top": False, "axes.spines.right": False}):
         yield
 
 
@@ -112,7 +112,7 @@ def loss_planes(planes: Named) -> Figure:
     levels = np.geomspace(losses.min(), losses.max() * 1.01, 16)
     for panel, plane, loss in zip(panels, planes.values(), losses, strict=True):
         filled = panel.contourf(plane["x"], plane["y"], loss, levels=levels, norm=LogNorm(), cmap="viridis_r")
-        outline = {"markeredgecolor": "black", "linestyle": ""}
+        outline: dict[str, Any] = {"markeredgecolor": "black", "linestyle": ""}
         for name, (x, y) in zip(("start", "μ₁", "μ₂"), plane["corners"], strict=True):
             panel.plot(x, y, "o", color="white", **outline)
             box = {"facecolor": "white", "alpha": 0.8, "pad": 1, "linewidth": 0}

@@ -26,7 +26,7 @@ def latex_table(table: pd.DataFrame, caption: str) -> str:
     """A booktabs table in which every cell and the caption are plain text."""
     header, *rows = (
         " & ".join(str(cell).translate(_ESCAPES) for cell in row) + r" \\"
-        for row in (table.columns, *table.itertuples(index=False))
+        for row in [list(table.columns), *table.to_numpy().tolist()]
     )
     lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption.translate(_ESCAPES)}}}"]
     lines += [rf"\begin{{tabular}}{{{'l' * len(table.columns)}}}", r"\toprule", header, r"\midrule", *rows]

@@ -97,8 +97,8 @@ def explanations(analyses: Analyses, reasons: Mapping[str, str]) -> Iterator[Sec
     yield Section(
         "The loss between tasks",
         "Validation loss over the plane through the starting weights and those after tasks 1 and 2, for the first "
-        "seed. Merging works where the way from μ₁ to μ₂ stays low. Only the mean lies in the plane; other merges "
-        "are drawn at their nearest point, and the legend gives each one's own loss.",
+        "seed. Merging works where the way from μ₁ to μ₂ stays low. Merges here weigh both equally. Only the mean "
+        "lies in the plane; the others are drawn at their nearest point, and the legend gives each one's own loss.",
         [figures.loss_planes(planes)] if planes else [],
         missing=reasons.get("plane", ""),
     )

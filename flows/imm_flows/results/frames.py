@@ -27,12 +27,15 @@ def load_results(study: str | None = None) -> pd.DataFrame:
 
 def latest_results(store: Store, study: str | None) -> tuple[str, list[str]]:
     """A study's name, and the run ids of the rows of its latest run."""
-    studies = [one for one in experiments(store, study) if LATEST_TAG in one.tags]
-    if not studies:
+    if (latest := latest_study(store, study)) is None:
         raise ImmError("No study has finished here yet. `imm run digits` runs one.")
-    latest = max(studies, key=lambda one: one.tags[LATEST_TAG])
     step = store.record(latest.tags[LATEST_TAG].split()[-1]).step
     return step["study"], [ref["run_id"] for ref in step["results"]]
+
+
+def latest_study(store: Store, study: str | None = None) -> Experiment | None:
+    finished = (one for one in experiments(store, study) if LATEST_TAG in one.tags)
+    return max(finished, key=lambda one: one.tags[LATEST_TAG], default=None)
 
 
 def experiments(store: Store, study: str | None) -> list[Experiment]:
@@ -44,7 +47,7 @@ def experiments(store: Store, study: str | None) -> list[Experiment]:
 
 
 def results_frame(store: Store, study: str, run_ids: Sequence[str]) -> pd.DataFrame:
-    found = {}
+    found: dict[str, Run] = {}
     for start in range(0, len(run_ids), _IDS_IN_QUERY):
         listed = ", ".join(f"'{run_id}'" for run_id in run_ids[start : start + _IDS_IN_QUERY])
         runs = store.search([store.experiment(study)], f"attributes.run_id IN ({listed})")

@@ -5,9 +5,8 @@ import time
 from contextlib import AbstractContextManager, ExitStack
 
 from imm_flows.servers.embedded import mlflow_server, prefect_server
-from imm_flows.servers.links import results_page
+from imm_flows.servers.links import results_page, team_server
 from imm_flows.servers.process import Server
-from imm_flows.store.records import without_credentials
 
 
 class Servers(ExitStack):
@@ -23,8 +22,7 @@ class Servers(ExitStack):
 
     def mlflow(self, port: int) -> str:
         """Return the page to open."""
-        url = os.environ.get("MLFLOW_TRACKING_URI", "")
-        return results_page(without_credentials(url) if url.startswith("http") else self.add(mlflow_server(port)))
+        return results_page(team_server() or self.add(mlflow_server(port)))
 
     def prefect(self, port: int, *, scheduling: bool = False) -> str:
         """Return the API's address."""

@@ -1,14 +1,32 @@
 """Addresses in the MLflow UI."""
 
-from imm_flows.store.records import LATEST_TAG
+import os
+
+from imm_flows.results.frames import latest_study
+from imm_flows.store.records import without_credentials
 from imm_flows.store.store import Store
+
+# The UI otherwise opens on its view for language models, which shows no runs.
+_TRAINING_VIEW = "workflowType=machine_learning"
+
+
+def team_server() -> str | None:
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    return without_credentials(uri).rstrip("/") if uri.startswith("http") else None
+
+
+def default_server() -> str:
+    return team_server() or "http://127.0.0.1:5000"
+
+
+def experiment_page(server: str, experiment_id: str) -> str:
+    return f"{server}/#/experiments/{experiment_id}/runs?{_TRAINING_VIEW}"
 
 
 def results_page(server: str) -> str:
     """The table of the study that ran last."""
     with Store() as store:
-        studies = [one for one in store.client.search_experiments() if LATEST_TAG in one.tags]
-    if not studies:
-        return f"{server}/#/experiments?workflowType=machine_learning"
-    latest = max(studies, key=lambda one: one.tags[LATEST_TAG])
-    return f"{server}/#/experiments/{latest.experiment_id}/runs?workflowType=machine_learning"
+        latest = latest_study(store)
+    if latest is None:
+        return f"{server}/#/experiments?{_TRAINING_VIEW}"
+    return experiment_page(server, latest.experiment_id)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from imm.data.examples import Examples
+from imm.errors import ImmError
 from imm.evaluation.accuracy import batch_size_for, logit_batches, score
 from imm.evaluation.calibration import Calibration, calibration, draws
 from imm.evaluation.geometry import Plane, fisher_overlap
 from imm.merging.merge import merge
+from imm.posterior import Posterior
 from imm.training.losses import restrictor
 from imm_flows.steps.data import Split, softmaxes
 from imm_flows.steps.evaluate import Scoring
@@ -49,24 +51,28 @@ class LossPlane(Scoring):
     start: Source
     inputs: tuple[Source, Source]
     methods: tuple[str, ...]
+    scale: float | None
 
     def code(self) -> tuple[str, ...]:
         return (*super().code(), __name__)
 
     def compute(self, work: Work) -> Values:
         start, first, second = map(work.load, (self.start, *self.inputs))
-        merges = {method: merge([first, second], method, base=start) for method in ("mean", *self.methods)}
+        merges = {
+            method: merge([first, second], method, base=start, scale=self.scale) for method in ("mean", *self.methods)
+        }
         # Buffers stay at the mean merge: outside the triangle, a variance could turn negative.
         model, classes = work.model(self.network, merges["mean"]), merges["mean"].classes
         shapes = {name: merges["mean"].mean[name] for name, _ in model.named_parameters()}
-        plane = Plane([start.mean, first.mean, second.mean], shapes)
+        points = [_with_all_rows(one, merges["mean"]) for one in (start, first, second)]
+        plane = Plane(points, shapes)
         tasks = [(_sample(split, classes, 1), softmaxes([split], classes, self.task_identity)) for split in self.splits]
 
         def loss(state: Mapping[str, Tensor]) -> float:
             model.load_state_dict(state, strict=False)
             return fmean(score(model, examples, groups).loss for examples, groups in tasks)
 
-        corners = np.array([plane.coordinates(one.mean) for one in (start, first, second)])
+        corners = np.array([plane.coordinates(point) for point in points])
         low, span = corners.min(0), np.ptp(corners, axis=0)
         xs, ys = np.linspace(low - 0.25 * span, low + 1.25 * span, GRID).T.tolist()
         losses = []
@@ -123,8 +129,16 @@ class Reliability(Scoring):
         return calibration(torch.stack(members).mean(0), labels)
 
 
+def _with_all_rows(posterior: Posterior, merged: Posterior) -> Mapping[str, Tensor]:
+    """Its state, with the merge's rows for the classes that it lacks."""
+    rows = merge([merged, posterior], "mean", 1.0) if posterior.classes else merged
+    return {**posterior.mean, **{name: rows.mean[name] for name in merged.head}}
+
+
 def _sample(split: Split, classes: Sequence[str], batches: int) -> Examples:
     """A seeded subset that is smaller for larger inputs, since these steps pass over it many times."""
     examples = split.labelled_for(classes)
+    if not len(examples):
+        raise ImmError("it needs validation data")
     size = batches * max(32, min(500, batch_size_for(examples)))
     return examples.select(torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))[:size])

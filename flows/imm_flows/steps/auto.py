@@ -5,6 +5,9 @@ from typing import ClassVar, TypeVar
 
 from imm.auto.calibration import calibrate, set_head
 from imm.auto.trunk import choose_alpha, merge_trunks
+from imm.data.examples import concatenate
+from imm.moments.classes import Moments
+from imm.moments.features import feature_batches
 from imm.posterior import Posterior
 from imm_flows.steps.data import DATA_CODE, Split, softmaxes
 from imm_flows.steps.merge import Derived
@@ -103,3 +106,23 @@ class SetHead(Derived):
     def derive(self, store: Store) -> Posterior:
         posterior = set_head(open_posterior(store, self.calibrated))
         return Posterior({name: posterior.mean[name] for name in posterior.head})
+
+
+class AddHeldOut(Step):
+    """Stores the class moments with the examples that were held out, once nothing is left to judge on them."""
+
+    kind: ClassVar[str] = "complete"
+
+    network: Network
+    weights: Source
+    splits: tuple[Split, ...]
+
+    def code(self) -> tuple[str, ...]:
+        return (__name__, Network.__module__, *DATA_CODE)
+
+    def compute(self, work: Work) -> Values:
+        merged = work.load(self.weights)
+        examples = concatenate([split.labelled_for(merged.classes) for split in self.splits])
+        moments = Moments.of(merged).add(feature_batches(work.model(self.network, merged), merged.head, examples))
+        work.save(Posterior({}, moments={**merged.moments, **moments.tensors()}, details=merged.details))
+        return {"examples": len(examples)}

@@ -16,7 +16,9 @@ from imm.data.sources import read_task
 from imm.data.tasks import Options, TaskSequence
 from imm.errors import ImmError
 from imm.factories import is_reference
+from imm.models.catalogue import own_preprocessing
 from imm.training.losses import Softmaxes
+from imm_flows.config.model import Model
 from imm_flows.config.tasks import Tasks
 from imm_flows.display import progress_bar
 from imm_flows.store.records import Content, json_digest
@@ -30,7 +32,9 @@ class Data(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     images: dict[str, Any] | None = None
-    """A pretrained model's own preprocessing."""
+    """A trained model's own preprocessing."""
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
 
     def load(self, images: ImagePreprocessing | None) -> TaskSequence:
         raise NotImplementedError
@@ -57,7 +61,7 @@ class StudyData(Data):
     tasks: Tasks
 
     def load(self, images: ImagePreprocessing | None) -> TaskSequence:
-        return self.tasks.load(download_dir=download_folder(), images=images)
+        return self.tasks.load(download_dir=download_folder(), images=images, mean=self.mean, std=self.std)
 
     @property
     def is_users_code(self) -> bool:
@@ -87,6 +91,8 @@ class BatchData(Data):
             seed=self.seed,
             preprocessing=preprocessing_from_json(self.preprocessing) if self.preprocessing else None,
             images=images,
+            mean=self.mean,
+            std=self.std,
             image_size=self.image_size,
         )
         task, preprocessing = read_task(self.path, options, label=self.label, ignore=self.ignore)
@@ -119,6 +125,12 @@ class Split(Content):
     def rows_in(self, outputs: Sequence[str]) -> list[int]:
         rows = {name: row for row, name in enumerate(outputs)}
         return [rows[name] for name in self.classes]
+
+
+def expected_by(model: Model) -> dict[str, Any]:
+    """The fields of `Data` that say how this model takes its inputs."""
+    images = own_preprocessing(model.name) if model.has_weights else None
+    return {"images": images.to_json() if images else None, "mean": model.mean, "std": model.std}
 
 
 def softmaxes(splits: Sequence[Split], outputs: Sequence[str], own: bool) -> Softmaxes:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -101,5 +101,5 @@ class SweepAlpha(Scoring):
 
 
 def _in_memory(posterior: Posterior) -> Posterior:
-    groups = {name: dict(getattr(posterior, name)) for name in ("mean", "fisher", "covariances")}
+    groups: dict[str, Any] = {name: dict(getattr(posterior, name)) for name in ("mean", "fisher", "covariances")}
     return replace(posterior, **groups)

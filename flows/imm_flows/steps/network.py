@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from imm.factories import source_digest
@@ -13,6 +14,9 @@ from imm.seeds import seeded
 from imm.training.learners import LEARNERS
 from imm_flows.config.model import Model
 from imm_flows.store.records import Content, json_digest
+
+# With their published weights, these also rescale their input.
+_CHANGED_BY_WEIGHTS = {("torchvision", "googlenet"), ("torchvision", "inception_v3")}
 
 
 class Network(Content):
@@ -27,20 +31,23 @@ class Network(Content):
 
     @classmethod
     def describe(cls, model: Model, input_shape: tuple[int, ...] | None, outputs: int) -> "Network":
-        identity: object = model.name if _own_model(model.name) else locate(model.name)
-        if ":" in model.name:
-            identity = [model.name.rpartition(":")[2], source_digest(model.name)]
         fields: dict[str, Any] = {
             "options": model.options,
             "input_shape": input_shape,
             "outputs": outputs,
             "pretrained": model.pretrained,
         }
-        return cls(digest=json_digest([identity, fields]), name=model.name, **fields)
+        return cls(digest=json_digest([_identity(model.name), fields]), name=model.name, **fields)
 
     @property
     def is_users_code(self) -> bool:
         return ":" in self.name
+
+    @property
+    def was_edited(self) -> bool:
+        """Whether the user's source differs from what this digest covers."""
+        fields = self.model_dump(exclude={"digest", "name"})
+        return self.is_users_code and json_digest([_identity(self.name), fields]) != self.digest
 
     def build(self, *, download: bool = False) -> nn.Module:
         if own := _own_model(self.name):
@@ -49,8 +56,7 @@ class Network(Content):
 
     def arguments(self, *, download: bool = False) -> dict[str, Any]:
         """For `build_model`."""
-        # torchvision's published weights can change the architecture, so it always gets them.
-        pretrained = self.pretrained and (download or locate(self.name)[0] == "torchvision")
+        pretrained = self.pretrained and (download or locate(self.name) in _CHANGED_BY_WEIGHTS)
         return self.model_dump(include={"name", "input_shape", "options"}) | {
             "num_classes": self.outputs,
             "pretrained": pretrained,
@@ -59,7 +65,15 @@ class Network(Content):
     def holding(self, posterior: Posterior) -> nn.Module:
         """A new network that is the posterior's classifier."""
         with seeded(0):
-            return restore(self.build(), posterior)
+            model = restore(self.build(), posterior)
+        # Convolutions run up to half again as fast channels last, but a user's `view` of their output would fail.
+        return model if self.is_users_code else model.to(memory_format=torch.channels_last)
+
+
+def _identity(name: str) -> object:
+    if ":" in name:
+        return source_digest(name)
+    return name if _own_model(name) else locate(name)
 
 
 def _own_model(name: str) -> Callable[..., nn.Module] | None:

@@ -1,11 +1,13 @@
 """A merge as a standard MLflow model: no pickle, and everything that it needs inside."""
 
+import ast
 import json
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from dataclasses import replace
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import ClassVar
 
@@ -33,7 +35,6 @@ LOADER = "imm_served"
 class Package(Step):
     kind: ClassVar[str] = "model"
 
-    project: str
     network: Network
     weights: Source
 
@@ -82,9 +83,22 @@ class Package(Step):
         return f"{files[0].name}:{factory}" if module.endswith(".py") else self.network.name
 
     def _requirements(self) -> list[str]:
-        extra = {"timm": ["timm"], "factory": ["timm"]}.get(locate(self.network.name)[0], [])
-        names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow", *extra]
+        names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow"]
+        if locate(self.network.name)[0] == "timm":
+            names.append("timm")
+        if self.network.is_users_code:
+            providers = packages_distributions()
+            imported = {name for file in source_files(self.network.name) for name in _imports(file)}
+            names += sorted({one for name in imported - {"imm"} for one in providers.get(name, ())} - set(names))
         return [f"{name}=={version(name).partition('+')[0]}" for name in names]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (one.name.partition(".")[0] for one in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
 
 
 def _signature(posterior: Posterior) -> ModelSignature:

@@ -42,7 +42,7 @@ class Runner:
     def __call__(self, step: Step) -> Record:
         key = step.key()
         if key not in self._records:
-            self._task(step.kind)(opaque(step), key)
+            self._task(step.kind)(opaque(step), key, step.label or step.kind)
         record = self._trail[key] = self._records[key]
         return record
 
@@ -53,11 +53,14 @@ class Runner:
         yield self._trail
 
     def _task(self, kind: str) -> Task[..., Any]:
+        def find_or_compute(step: Step, key: str, name: str) -> State[str]:
+            return self._find_or_compute(step, key, name)
+
         if kind not in self._tasks:
             self._tasks[kind] = Task(
-                lambda step, key: self._find_or_compute(step, key),
+                find_or_compute,
                 name=kind,
-                task_run_name=lambda parameters: _name(parameters["step"]),
+                task_run_name="{name}",
                 # Prefect's own cache would be a second record, blind to deleted runs and damaged artifacts.
                 cache_policy=NO_CACHE,
                 persist_result=False,
@@ -67,17 +70,16 @@ class Runner:
             )
         return self._tasks[kind]
 
-    def _find_or_compute(self, step: Step, key: str) -> State[str]:
+    def _find_or_compute(self, step: Step, key: str, name: str) -> State[str]:
         latest_task_run.append(str(task_run.id))
         with self.store.reaching(), self.store.workspace.lock(key):
             found = self.store.find(key, step.experiment())
-            record = self._records[key] = found or self._compute(step, key)
+            record = self._records[key] = found or self._compute(step, key, name)
         self._by_run[record.ref.run_id] = record
         (self.cached if found else self.computed)[step.kind] += 1
         return Completed(name="Cached" if found else "Completed", message=f"MLflow run {record.ref.run_id}")
 
-    def _compute(self, step: Step, key: str) -> Record:
-        name = _name(step)
+    def _compute(self, step: Step, key: str, name: str) -> Record:
         with RunWriter(self.store, step.experiment(), name, step.kind, key) as run, progress_bar(name) as bar:
             run.params |= step.params()
             run.tags |= {"imm.device": self.device.type, "prefect.flow_run_id": str(flow_run.id)}
@@ -89,7 +91,3 @@ class Runner:
         if record.seconds > NOTABLE_SECONDS:
             console.print(f"{name} ({record.seconds:.0f} s)", style="dim", soft_wrap=True)
         return record
-
-
-def _name(step: Step) -> str:
-    return step.label or step.kind

@@ -55,7 +55,7 @@ class Fisher(Statistic):
         # Only the empirical Fisher reads labels, so the others can take any task's inputs.
         labelled = self.estimator == "empirical"
         fisher = estimate_fisher(
-            work.model(self.network, weights),
+            work.model(self.network, weights).to(memory_format=torch.contiguous_format),
             self.batches(self.split.labelled_for(weights.classes) if labelled else self.split.examples(), work),
             self.estimator,
             outputs=None if self.softmax is None else [rows[name] for name in self.softmax],

@@ -51,7 +51,8 @@ class Judge(Step):
         champion = work.load(self.champion)
         serving = work.model(self.network, champion)
         yield gate.check_batch(self.bounds, logits, _logits(serving, examples), examples.labels)
-        yield gate.check_carry(self.bounds, candidate.details["carry_error"] or 0.0)
+        if error := candidate.details["carry_error"]:
+            yield gate.check_carry(self.bounds, error)
         kept = self.holdout.classes if self.holdout else ()
         if self.holdout and set(kept) & set(champion.classes):
             examples = self.holdout.labelled_for(list(dict.fromkeys([*champion.classes, *kept])))

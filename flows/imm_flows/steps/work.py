@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from imm.errors import ImmError
 from imm.posterior import Posterior
 from imm_flows.display import Bar
 from imm_flows.steps.network import Network
@@ -41,6 +42,8 @@ class Work:
         return open_posterior(self.store, source)
 
     def model(self, network: Network, posterior: Posterior) -> nn.Module:
+        if network.was_edited:
+            raise ImmError(f"The source of {network.name} has changed since this run recorded it.")
         return network.holding(posterior).to(self.device)
 
     def save(self, posterior: Posterior) -> None:

@@ -14,6 +14,7 @@ from urllib.request import url2pathname
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from mlflow.store.db.db_types import DATABASE_ENGINES
 from requests import RequestException
 from sqlalchemy.exc import OperationalError
 
@@ -48,7 +49,7 @@ class Store:
     def __init__(self) -> None:
         self.workspace = Workspace.current()
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or self.workspace.tracking_uri()
-        self.is_server = urlsplit(self.uri).scheme not in ("sqlite", "postgresql", "mysql")
+        self.is_server = urlsplit(self.uri).scheme.partition("+")[0] not in DATABASE_ENGINES
         with self.reaching():
             self.client = MlflowClient(self.uri, self.uri)
         self._experiments: dict[str, str] = {}
@@ -180,6 +181,9 @@ class Store:
         address = urlsplit(run.info.artifact_uri)
         if address.scheme in ("file", ""):
             path = Path(url2pathname(address.path)) / name
+            root = Path(url2pathname(address.path)).parent.parent
+            if not root.is_dir() and not root.is_relative_to(self.workspace.home):
+                raise ImmError(f"The artifacts in {root} cannot be reached from here. Is the folder mounted?")
             return path if path.is_file() else None
         # A failed download raises, so that a dead server is never taken for a missing file.
         listing = self.client.list_artifacts(run.info.run_id, name.rpartition("/")[0] or None)

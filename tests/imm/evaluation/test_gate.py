@@ -38,3 +38,7 @@ def test_forgetting_and_crowding_are_told_apart():
     candidate = torch.tensor([[1.0, 0, 2], [0, 1, 0]])
     among, overall = check_holdout(Gate(), candidate, logits([0, 1], 2), torch.tensor([0, 1]))
     assert (among.value, among.passed, overall.value, overall.passed) == (1, True, 0.5, False)
+
+
+def test_one_rare_example_does_not_decide():
+    assert check_signal(Gate(), logits([0] * 150 + [1] * 151), torch.tensor([0] * 150 + [1] * 150 + [2])).value == 1

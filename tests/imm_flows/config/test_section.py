@@ -1,14 +1,15 @@
 from pathlib import Path
+from typing import Annotated
 
 import pytest
-from pydantic import ValidationError
+from pydantic import AfterValidator, ValidationError
 
-from imm_flows.config.section import FactoryReference, RelativePath, Section
+from imm_flows.config.section import RelativePath, Section, resolve_reference
 
 
 class Example(Section):
     path: RelativePath = Path()
-    factory: FactoryReference = "package:make"
+    factory: Annotated[str, AfterValidator(resolve_reference)] = "package:make"
     rate: float = 1.0
 
 

@@ -30,6 +30,7 @@ def test_a_printed_preset_is_the_preset(name, cli, tmp_path):
         (TASKS + "training: {learning_rate: .inf}", "learning_rate: must be a finite"),
         (TASKS + "transfer: {drop: 1}", "drop must be below 1"),
         (TASKS + "learners: [l3]", "unknown learner 'l3'"),
+        (TASKS + "merges: [mean]", "auto, does not read `merges`"),
         (TASKS + "alpha: [1, 2, 3]", "each of the 2 tasks"),
         (TASKS + "seeds: []", "`seeds` must list at least one"),
         (TASKS + "learners: [pathnet]", "needs each task's identity"),

@@ -6,7 +6,7 @@ from PIL import Image
 
 from imm import ImmError
 from imm.models.builtin import mlp
-from imm_flows import predict, remerge, run_study
+from imm_flows import load_model, predict, remerge, run_study
 from imm_flows.steps.result import stored_result
 from imm_flows.store.store import Store
 
@@ -61,6 +61,7 @@ def test_own_model_on_own_images(write_study, photos, tmp_path, cli):
     assert len(remerge(merged, "mean", run_code=True)) == 2
 
     (tmp_path / "net.py").write_text(OWN_MODEL.format(activation="Tanh"))
+    assert "has changed" in remerge(merged, "mean", 0.4, run_code=True).attrs["not_evaluated"]
     assert run_study(study, overrides=["learners=l2+drop"]).attrs["computed"]["train"] == 2
 
 
@@ -114,6 +115,8 @@ def test_a_trained_network_as_the_first_task(write_study, tmp_path):
     model = {"name": "mlp", "options": {"hidden": [16]}, "checkpoint": "old.pt", "start": "first-task"}
     computed = run_study(write_study(model=model)).attrs["computed"]
     assert (computed["train"], computed["fisher"]) == (1, 2)
+    raw = run_study(write_study(model=model | {"mean": [0], "std": [2]}, learners="auto"))
+    assert load_model(raw["run_id"][0]).preprocessing.scale(np.ones((1, 6))).unique().tolist() == [0.5]
     with pytest.raises(ImmError, match="2 outputs, for 3 classes"):
         run_study(write_study(model=model | {"classes": ["a", "b", "z"]}))
 

@@ -11,6 +11,7 @@ from PIL import Image
 from imm import ImmError
 from imm_flows import predict, rollback, update_project, verify
 from imm_flows.flows.absorb import Absorption
+from imm_flows.prediction import export
 from imm_flows.projects.ledger import Entry, Ledger, OvertakenError
 from imm_flows.store.store import Store
 
@@ -61,6 +62,7 @@ def test_weeks_of_batches_each_deleted_after_use(write_project, write_table, tmp
     everything = write_table("all.csv", "abcde", seed=2)
     assert champion() == 4 and accuracy(project, everything) > 0.95
     assert verify(last[-1].standing.run_id).recomputed == 7
+    assert export(project, "model.safetensors").moments["counts"].tolist() == [80, 40, 340, 300, 12]
 
     rows = pd.read_csv(everything)
     served = mlflow.pyfunc.load_model(champion_folder()).predict(rows.round().astype({"x0": int}))
@@ -82,6 +84,7 @@ def test_bad_and_shuffled_batches_fail_once_and_leave_no_trace(write_project, wr
         rows.assign(label=np.random.default_rng(0).permutation(rows["label"])).to_csv(f"inbox/{name}", index=False)
     write_table("inbox/1.csv", "ab")
     (tmp_path / "inbox/4.csv").write_text("x0,x1,x2,x3,x4,x5,label\n1,2,3,4,5,6,a\n1,2,,4,5,6,b\n")
+    pd.read_csv("inbox/1.csv").assign(x0=1e36).to_csv("inbox/4b.csv", index=False)
     write_table("inbox/5.csv", "ef")
     with pytest.raises(ImmError, match="4.csv, row 3") as caught:
         update_project(project)
@@ -92,13 +95,14 @@ def test_bad_and_shuffled_batches_fail_once_and_leave_no_trace(write_project, wr
         "rejected",
         "rejected",
         "bad",
+        "bad",
         "absorbed",
     ]
     assert "(holdout)" in outcomes[-1].checks[-1].name
     assert "Nothing new" in cli("update", project)
     cli("export", project, "with.safetensors")
 
-    for name in "0234":
+    for name in ("0", "2", "3", "4", "4b"):
         (tmp_path / f"inbox/{name}.csv").unlink()
     update_project(write_project(name="clean"))
     cli("export", project, "without.safetensors")
@@ -147,6 +151,17 @@ def test_a_fault_of_the_set_up_is_not_blamed_on_the_batch(write_project, write_t
     assert "pending" in cli("status", project)
 
 
+def test_a_champion_from_elsewhere_is_not_displaced(write_project, write_table):
+    with Store() as store:
+        store.client.create_registered_model("blobs")
+        store.client.create_model_version("blobs", "elsewhere")
+        store.client.set_registered_model_alias("blobs", "champion", "1")
+    write_table("inbox/1.csv", "ab")
+    with pytest.raises(ImmError, match="imm did not make"):
+        update_project(write_project())
+    assert champion() == 1
+
+
 WITHOUT_IMM = """
 import sys
 sys.meta_path = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
@@ -169,6 +184,7 @@ def test_the_registered_model_brings_its_code_and_no_pickle(write_project, tmp_p
         for number in range(20):
             pixels = (colour + noise.integers(0, 50, (4, 4, 3))).astype("uint8")
             Image.fromarray(pixels).save(tmp_path / f"inbox/week/{name}/{number}.png")
+    (tmp_path / "inbox/week/none this week").mkdir()
     update_project(write_project(model="net.py:make"))
     for file in ("net.py", "sizes.py"):
         (tmp_path / file).unlink()
