@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 from imm.errors import ImmError as ImmError
 
 if TYPE_CHECKING:
+    from imm.auto.stage import learn_task as learn_task
+    from imm.curvature.covariance import estimate_covariances as estimate_covariances
     from imm.curvature.fisher import estimate_fisher as estimate_fisher
     from imm.data.examples import from_tensors as from_tensors
     from imm.evaluation.accuracy import score as score
     from imm.evaluation.matrix import AccuracyMatrix as AccuracyMatrix
     from imm.merging.merge import merge as merge
     from imm.models.head import load_posterior as load_posterior
+    from imm.models.restore import restore as restore
     from imm.posterior import Posterior as Posterior
     from imm.training.loop import train as train
     from imm.training.settings import Training as Training
@@ -20,12 +23,15 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that commands which only read runs do not wait for torch.
 _MODULES = {
+    "learn_task": "auto.stage",
+    "estimate_covariances": "curvature.covariance",
     "estimate_fisher": "curvature.fisher",
     "from_tensors": "data.examples",
     "score": "evaluation.accuracy",
     "AccuracyMatrix": "evaluation.matrix",
     "merge": "merging.merge",
     "load_posterior": "models.head",
+    "restore": "models.restore",
     "Posterior": "posterior",
     "train": "training.loop",
     "Training": "training.settings",

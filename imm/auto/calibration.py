@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from imm.auto.policy import Head, clearly_lost, moment_head, vote, votes_of
+from imm.auto.policy import Head, holds_its_own, moment_head, vote, votes_of
 from imm.auto.probe import Probe, load_weights, moments_before, split_sample
 from imm.data.examples import Examples
 from imm.errors import ImmError
@@ -31,14 +31,16 @@ def calibrate(
     """`merged` with class moments: the previous ones carried to its trunk, and the current task's added.
 
     Labels index `merged.classes`. The model's weights are overwritten. The result's details name the `head`
-    for `set_head`, and give the held-out `carry_error`. `quadratic=False` rules out the quadratic head.
+    for `set_head`, and give the held-out `carry_error`: 0 if nothing was carried, None if nothing was held out.
+    `quadratic=False` rules out the quadratic head.
     """
     if not len(train):
         raise ImmError("There are no examples to calibrate on.")
     if previous is not None and merged.classes[: len(previous.classes)] != previous.classes:
         raise ImmError("The classes must begin with those of the previous merge, in the same order.")
-    before = None
-    if previous is not None and _has_moved(previous, merged):
+    training, before = merged.details.get("training"), None
+    # The anchor held earlier tasks' features still, so how this task's features moved says nothing about them.
+    if previous is not None and training != "anchored" and _has_moved(previous, merged):
         load_weights(model, previous)
         before = Probe.run(model, previous.head, train, validation)
     layer = load_weights(model, merged)
@@ -57,11 +59,10 @@ def calibrate(
     if quadratic and moment_head(moments, votes_of(None)) == "quadratic":
         votes = votes + votes_for(QuadraticHead(moments)(probe.held_out))
     head: Head = moment_head(moments, votes) if quadratic else "linear"
-    training = merged.details.get("training")
-    if training == "fresh" and len(train) >= moments.width:
+    if training == "fresh":
         with torch.no_grad():
             trained = layer(probe.held_out.to(layer.weight)).float().cpu()
-        head = head if clearly_lost(votes_for(trained)) else "trained"
+        head = "trained" if holds_its_own(votes_for(trained)) else head
     elif training == "anchored":
         head = "trained"
     details = {**merged.details, "head": head, "carry_error": error}

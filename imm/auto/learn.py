@@ -1,7 +1,6 @@
 """How `auto` trains on one task."""
 
 import copy
-import math
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from imm.auto.anchor import CovarianceAnchor
 from imm.auto.policy import evidence_share, keeps_trained_head, moment_head, votes_of
 from imm.auto.probe import Probe, moments_before, sample_of
-from imm.hardware import device_of
+from imm.auto.side_tasks import side_task
 from imm.models.outputs import Inputs, evaluating, logits_of
 from imm.moments.classes import Moments
 from imm.moments.features import feature_batches, features_and_logits, linear_head
@@ -21,11 +20,6 @@ from imm.training.lesson import Lesson
 from imm.training.loop import make_optimizer
 from imm.training.losses import Loss, restrictor
 
-RECONSTRUCTION = 12.0
-# The reconstruction's weight falls to 0 at this many classes. They ask for varied features by themselves, and
-# a network that also reconstructs forgets faster under later anchored training.
-ENOUGH_CLASSES = 10
-RECONSTRUCTED_VALUES = 1024
 ANCHOR = 1.5
 DISTILLATION = 0.3
 TEMPERATURE = 6.0
@@ -56,25 +50,20 @@ def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0) -> 
 
 
 def _learn_fresh(lesson: Lesson) -> None:
-    """Classify, and also reconstruct the input from the features, so that they will serve later classes."""
-    model, device = lesson.model, device_of(lesson.model)
-    sample = next(sample_of(lesson.examples, 256).batches(256, device=device))[0]
-    weight = RECONSTRUCTION * (1 - len(lesson.examples.labels.unique()) / ENOUGH_CLASSES)
-    if weight <= 0 or not isinstance(sample, Tensor) or not sample.is_floating_point():
+    """Classify, and with few classes also learn a side task, so that the features will serve later classes."""
+    with seeded(derive_seed(lesson.seed, "side task")):
+        side = side_task(lesson.model, linear_head(lesson.model, lesson.head), lesson.examples)
+    if side is None:
         lesson.train(loss=_classification(lesson))
         return
-    targets = _thumbnails(sample)
-    centre, spread = targets.mean(0), float(targets.var(0, correction=0).mean().sqrt()) or 1.0
-    with seeded(derive_seed(lesson.seed, "decoder")):
-        decoder = nn.Linear(linear_head(model, lesson.head).in_features, len(centre)).to(targets)
 
     def loss(inputs: Inputs, labels: Tensor) -> Tensor:
         assert isinstance(inputs, Tensor)
-        features, logits = features_and_logits(model, lesson.head, inputs)
-        missed = nn.functional.mse_loss(decoder(features), (_thumbnails(inputs) - centre) / spread)
-        return _cross_entropy(lesson, logits, labels) + weight * missed
+        shown, unchanged = side.show(inputs)
+        features, logits = features_and_logits(lesson.model, lesson.head, shown)
+        return _cross_entropy(lesson, logits[unchanged], labels[unchanged]) + side.loss(features, inputs, labels)
 
-    lesson.train(loss=loss, optimizer=make_optimizer(nn.ModuleList([model, decoder]), lesson.settings))
+    lesson.train(loss=loss, optimizer=make_optimizer(nn.ModuleList([lesson.model, side]), lesson.settings))
 
 
 def _learn_anchored(lesson: Lesson, previous: Posterior, share: float) -> None:
@@ -130,14 +119,3 @@ def _cross_entropy(lesson: Lesson, logits: Tensor, labels: Tensor) -> Tensor:
     surprise, competing = -logits.log_softmax(1), logits > -1e3
     smooth = surprise.masked_fill(~competing, 0).sum(1) / competing.sum(1).clamp_min(1)
     return surprise.gather(1, labels[:, None])[:, 0].lerp(smooth, SMOOTHING).mean()
-
-
-def _thumbnails(inputs: Tensor) -> Tensor:
-    """The inputs as flat vectors, averaged down to about `RECONSTRUCTED_VALUES` values."""
-    if inputs[0].numel() <= RECONSTRUCTED_VALUES:
-        return inputs.flatten(1)
-    if inputs.ndim == 4:
-        side = max(1, math.isqrt(RECONSTRUCTED_VALUES // inputs.shape[1]))
-        stride = [math.ceil(size / side) for size in inputs.shape[2:]]
-        return nn.functional.avg_pool2d(inputs, stride).flatten(1)
-    return nn.functional.avg_pool1d(inputs.flatten(1), math.ceil(inputs[0].numel() / RECONSTRUCTED_VALUES))

@@ -15,6 +15,7 @@ Head = Literal["trained", "linear", "quadratic"]
 EXAMPLES_PER_FEATURE = 3
 # One task's classes can suit either head by this much, though the others' do not.
 LEAST_LOSS = 0.015
+LEAST_VOTES = 100
 
 
 def moment_head(moments: Moments, votes: Tensor) -> Head:
@@ -34,6 +35,12 @@ def clearly_lost(votes: Tensor) -> bool:
     """Whether losses exceed wins by three standard errors (McNemar's test), and by enough to matter."""
     wins, losses, examples = votes.tolist()
     return bool(losses - wins > max(3 * math.sqrt(wins + losses), LEAST_LOSS * examples))
+
+
+def holds_its_own(votes: Tensor) -> bool:
+    """Whether there are enough examples to tell, and losses do not exceed wins by enough to matter."""
+    wins, losses, examples = votes.tolist()
+    return bool(examples >= LEAST_VOTES and losses - wins <= LEAST_LOSS * examples)
 
 
 def votes_of(previous: Posterior | None) -> Tensor:

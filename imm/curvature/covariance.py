@@ -91,7 +91,8 @@ def in_blocks(rows: Tensor, blocks: int) -> Tensor:
     """Cut [groups, rows, columns] into [groups, blocks, rows, size], padding the last block with zeros."""
     spare = -rows.shape[-1] % blocks
     padded = nn.functional.pad(rows, (0, spare)) if spare else rows
-    return padded.unflatten(-1, (blocks, -1)).transpose(1, 2)
+    cut: Tensor = padded.unflatten(-1, (blocks, -1)).transpose(1, 2)
+    return cut
 
 
 def layer_matrix(tensors: Sequence[Tensor], covariance: Tensor) -> Tensor:

@@ -64,7 +64,8 @@ class Moments:
         """The covariance within classes, each weighted by its count."""
         if self.is_pooled:
             return self.covariances[0]
-        return torch.tensordot(self.counts / self.counts.sum().clamp_min(1e-30), self.covariances, 1)
+        pooled: Tensor = torch.tensordot(self.counts / self.counts.sum().clamp_min(1e-30), self.covariances, 1)
+        return pooled
 
     def decayed(self, decay: float) -> "Moments":
         """The same moments as `decay` times the evidence."""

@@ -21,7 +21,8 @@ def ridge_of(moments: Moments) -> float:
 def whitener(moments: Moments) -> Tensor:
     """S such that features @ S have unit covariance within classes, ridge included."""
     factor = torch.linalg.cholesky(with_ridge(moments.pooled(), ridge_of(moments)))
-    return torch.linalg.solve_triangular(factor, torch.eye(moments.width).double(), upper=False).T.float()
+    inverse: Tensor = torch.linalg.solve_triangular(factor, torch.eye(moments.width).double(), upper=False).T.float()
+    return inverse
 
 
 def linear_rows(moments: Moments, has_bias: bool = True) -> tuple[Tensor, ...]:

@@ -165,3 +165,19 @@ def test_bad_input_is_named():
         learn_task(network(), None, ["a"], train, validation)
     with pytest.raises(ImmError, match="ends in nn.Linear"):
         learn_task(nn.Sequential(nn.Linear(64, 2), nn.LayerNorm(2)), None, "ab", train, validation)
+
+
+def test_without_held_out_examples_a_trained_trunk_stays():
+    model, posteriors = network(32), [None]
+    for pair in PAIRS[:2]:
+        train, nothing = examples(pair, slice(300)), examples(pair, slice(0))
+        posteriors.append(learn_task(model, posteriors[-1], pair, train, nothing, QUICK))
+    assert torch.equal(posteriors[1].mean["hidden1.weight"], posteriors[2].mean["hidden1.weight"])
+    assert score(model, examples(range(4))).accuracy > 0.85
+
+
+def test_a_small_first_task_does_not_keep_its_undertrained_head():
+    model, classes = network(32), range(3)
+    posterior = learn_task(model, None, classes, examples(classes, slice(200)), examples(classes, slice(200, 220)))
+    assert posterior.details["head"] == "linear"
+    assert score(model, examples(classes)).accuracy > 0.85

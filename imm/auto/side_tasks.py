@@ -1,0 +1,75 @@
+"""What a first task with few classes also learns, so that its features keep more than those classes need."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from imm.auto.probe import sample_of
+from imm.data.examples import Examples
+
+# This many classes ask for varied features by themselves, and a network that also reconstructs its input
+# forgets faster under later anchored training.
+ENOUGH_CLASSES = 10
+RECONSTRUCTION = 12.0
+RECONSTRUCTED_VALUES = 1024
+
+
+class Reconstruction(nn.Module):
+    """Recover the input from the features by a linear map."""
+
+    def __init__(self, width: int, sample: Tensor, strength: float) -> None:
+        super().__init__()
+        targets = _thumbnails(sample)
+        self.strength, self.centre = strength, targets.mean(0)
+        self.spread = float(targets.var(0, correction=0).mean().sqrt()) or 1.0
+        self.decoder = nn.Linear(width, len(self.centre)).to(sample)
+
+    def show(self, inputs: Tensor) -> tuple[Tensor, slice]:
+        """What the model is given, and which of those examples are as they were."""
+        return inputs, slice(None)
+
+    def loss(self, features: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
+        targets = (_thumbnails(inputs) - self.centre) / self.spread
+        return self.strength * nn.functional.mse_loss(self.decoder(features), targets)
+
+
+class Rotation(nn.Module):
+    """Treat each quarter turn of each class as a class of its own."""
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.head = nn.Linear(width, 4 * outputs)
+
+    def show(self, inputs: Tensor) -> tuple[Tensor, slice]:
+        turned = inputs.clone()
+        for turns in (1, 2, 3):
+            turned[turns::4] = inputs[turns::4].rot90(turns, (2, 3))
+        return turned, slice(None, None, 4)
+
+    def loss(self, features: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
+        turns = torch.arange(len(labels), device=labels.device) % 4
+        return nn.functional.cross_entropy(self.head(features), 4 * labels + turns)
+
+
+def side_task(model: nn.Module, head: nn.Linear, examples: Examples) -> Reconstruction | Rotation | None:
+    """Rotation for a convolutional network on square images, and reconstruction for other real-valued inputs."""
+    sample = next(sample_of(examples, 256).batches(256, device=head.weight.device))[0]
+    need = 1 - len(examples.labels.unique()) / ENOUGH_CLASSES
+    if need <= 0 or not isinstance(sample, Tensor) or not sample.is_floating_point():
+        return None
+    is_square = sample.ndim == 4 and sample.shape[2] == sample.shape[3]
+    if is_square and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        return Rotation(head.in_features, head.out_features).to(head.weight)
+    return Reconstruction(head.in_features, sample, RECONSTRUCTION * need)
+
+
+def _thumbnails(inputs: Tensor) -> Tensor:
+    """The inputs as flat vectors, averaged down to about `RECONSTRUCTED_VALUES` values."""
+    if inputs[0].numel() <= RECONSTRUCTED_VALUES:
+        return inputs.flatten(1)
+    if inputs.ndim == 4:
+        side = max(1, math.isqrt(RECONSTRUCTED_VALUES // inputs.shape[1]))
+        stride = [math.ceil(size / side) for size in inputs.shape[2:]]
+        return nn.functional.avg_pool2d(inputs, stride).flatten(1)
+    return nn.functional.avg_pool1d(inputs.flatten(1), math.ceil(inputs[0].numel() / RECONSTRUCTED_VALUES))

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from imm import from_tensors
+from imm.auto.side_tasks import RECONSTRUCTED_VALUES, Reconstruction, Rotation, side_task
+from imm.models.builtin import cnn, mlp
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "classes", "expected"),
+    [
+        (cnn, (1, 8, 8), 2, Rotation),
+        (cnn, (1, 8, 4), 2, Reconstruction),
+        (mlp, (1, 8, 8), 2, Reconstruction),
+        (mlp, (1, 8, 8), 10, type(None)),
+    ],
+)
+def test_the_side_task_suits_the_model_and_the_data(build, shape, classes, expected):
+    model, examples = build(shape, classes), from_tensors(torch.rand(20, *shape), torch.arange(20) % classes)
+    assert type(side_task(model, model.head, examples)) is expected
+
+
+def test_rotation_turns_three_examples_in_four():
+    inputs = torch.tensor([[1.0, 2], [3, 4]]).expand(5, 1, 2, 2)
+    shown, unchanged = Rotation(3, 2).show(inputs)
+    assert shown[:, 0, 0, 0].tolist() == [1, 2, 4, 3, 1]
+    assert torch.equal(shown[unchanged], inputs[unchanged])
+
+
+@pytest.mark.parametrize("shape", [(3, 64, 48), (5000,)])
+def test_a_large_input_is_reconstructed_small(shape):
+    assert 0 < Reconstruction(4, torch.rand(2, *shape), 1.0).decoder.out_features <= RECONSTRUCTED_VALUES
