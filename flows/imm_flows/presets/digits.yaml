@@ -17,10 +17,10 @@ training:
   optimizer: sgd          # sgd or adam
   learning_rate: 0.1      # a list of values sweeps it
 
-learners: [weight, l2]    # also: drop, l2+drop, ewc, online-ewc, lwf, joint
+learners: [weight, l2, auto]    # also: drop, l2+drop, ewc, online-ewc, lwf, frozen, untrained, joint
 transfer:
   l2: 0.01                # λ: how strongly L2 transfer holds the weights near the last task's
 
-merges: [none, mean, mode]
+merges: [none, mean, mode]      # also: cov, task-arithmetic, ties, magmax
 alpha: equal              # or the last task's weight, or a weight for each task
 seeds: [0, 1, 2]
