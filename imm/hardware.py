@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Literal
 
@@ -45,3 +47,28 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+@contextmanager
+def fast_products() -> Iterator[None]:
+    """Send float32 matrix products to oneDNN where that is faster and as precise. MKL leaves AMD's AVX-512 idle."""
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    if _onednn_stays_float32():
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+
+
+@cache
+def _onednn_stays_float32() -> bool:
+    """The only switch to oneDNN also allows it to round to bfloat16. Without AMX it does not, which this confirms."""
+    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+        return False
+    before, torch.backends.mkldnn.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision, "bf16"
+    fine = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        unrounded = torch.equal(fine @ torch.eye(256, dtype=torch.float32, device="cpu"), fine)
+    torch.backends.mkldnn.matmul.fp32_precision = before
+    return unrounded

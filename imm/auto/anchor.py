@@ -24,7 +24,7 @@ class CovarianceAnchor:
         strength: float,
         optimizer: torch.optim.Optimizer,
     ) -> None:
-        self._optimizer, self._rate, self._steps = optimizer, optimizer.param_groups[0]["lr"], 0
+        self._group, self._rate = optimizer.param_groups[0], optimizer.param_groups[0]["lr"]
         self._layers = []
         parameters = dict(model.named_parameters())
         for name in covariances:
@@ -39,10 +39,11 @@ class CovarianceAnchor:
 
     @torch.no_grad()
     def add_gradient(self) -> None:
-        self._steps += 1
-        if self._steps % EVERY:
+        # Counted in the optimiser, so that an epoch checkpoint holds it.
+        self._group["anchor_steps"] = self._group.get("anchor_steps", 0) + 1
+        if self._group["anchor_steps"] % EVERY:
             return
-        share = self._optimizer.param_groups[0]["lr"] / self._rate
+        share = self._group["lr"] / self._rate
         for tensors, start, kept in self._layers:
             now = layer_matrix(tensors, kept)
             pulled = now.lerp(start + (now - start) @ kept, share)

@@ -16,8 +16,8 @@ from imm.moments.linear import linear_rows, whitener
 from imm.moments.quadratic import use_quadratic_head
 from imm.posterior import Posterior
 from imm.seeds import derive_seed, seeded
+from imm.training.descent import make_optimizer
 from imm.training.lesson import Lesson
-from imm.training.loop import make_optimizer
 from imm.training.losses import Loss, restrictor
 
 ANCHOR = 1.5

@@ -16,14 +16,15 @@ from imm.curvature.directions import Directions
 from imm.curvature.footprint import activation_bytes
 from imm.curvature.tracing import Strategy, Tap, Totals, Tracer
 from imm.errors import ImmError
+from imm.hardware import fast_products, keep_freed_memory
 from imm.models.outputs import Inputs
 
 # Bytes of activations and gradients held at once. A CPU is fastest with few enough to stay near its cache,
 # yet enough to outweigh reading the weights.
 MAX_BYTES = 2**30
-CPU_BYTES = 2**26
+CPU_BYTES = 2**27
 CPU_BYTES_PER_WEIGHT_BYTE = 6
-MAX_EXAMPLES = 512
+MAX_EXAMPLES = 1024
 MAX_DIRECTIONS = 16
 
 
@@ -50,11 +51,12 @@ def estimate_fisher(
     if precision not in (None, "float32", "bfloat16"):
         raise ImmError(f"Unknown precision {precision!r}: use float32 or bfloat16.")
     _check_model(model)
+    keep_freed_memory()
     device = next(model.parameters()).device
     dtype = None if precision is None else torch.float32
     # On some CPUs an LSTM fails under autocast.
     bfloat16 = precision == "bfloat16" and not is_recurrent(model)
-    with borrowed(model, device, dtype), torch.autocast(device.type, enabled=False):
+    with borrowed(model, device, dtype), torch.autocast(device.type, enabled=False), fast_products():
         accumulator = _Accumulator(model, directions, device, dtype, bfloat16)
         for inputs, labels in rechunk(batches, accumulator.chunk_size):
             accumulator.add(inputs, labels)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 # Elements in one temporary: about a cache on the CPU, and enough to keep an accelerator busy.
-CPU_BLOCK = 2**19
+CPU_BLOCK = 2**20
 ACCELERATOR_BLOCK = 2**25
 # Squaring and adding one element takes about as long as this many multiply-adds inside a matrix product.
 ELEMENTWISE_COST = 16
@@ -33,8 +33,7 @@ def add_weight_squares(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor
     else:
         add = _add_directly
         step = _block(total) // (groups * features * (len(gradients) * outputs + positions))
-    # bfloat16 has float32's range; float16 does not, and its products would underflow.
-    dtype = torch.bfloat16 if gradients[0].dtype == torch.bfloat16 else total.dtype
+    dtype = product_type(gradients[0], total)
     step = max(1, step)
     for start in range(0, len(inputs), step):
         rows = slice(start, start + step)
@@ -42,16 +41,34 @@ def add_weight_squares(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor
         add(total, patches, [gradient[rows].to(dtype) for gradient in gradients])
 
 
+def add_row_squares(weight: Tensor, bias: Tensor | None, inputs: Tensor, gradients: Sequence[Tensor]) -> None:
+    """The same for a linear layer with one position, (Σ g²)ᵀ a², whose bias has Σ g² for free."""
+    dtype = product_type(gradients[0], weight)
+    first, *others = (gradient.flatten(1).to(dtype) for gradient in gradients)
+    squares = first * first
+    for other in others:
+        squares.addcmul_(other, other)
+    rows = inputs.flatten(1).to(dtype)
+    weight += squares.T @ (rows * rows)
+    if bias is not None:
+        bias += squares.sum(0)
+
+
+def product_type(gradient: Tensor, total: Tensor) -> torch.dtype:
+    """bfloat16 has float32's range; float16 does not, and its products would underflow."""
+    return torch.bfloat16 if gradient.dtype == torch.bfloat16 else total.dtype
+
+
 def _add_directly(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor]) -> None:
     # Directions side by side make one larger, faster product, as long as it stays within a block.
     step = max(1, _block(total) // (len(inputs) * total.numel()))
     for start in range(0, len(gradients), step):
         stacked = torch.cat(list(gradients[start : start + step]), dim=3)
-        products = (stacked.mT @ inputs).to(total.dtype).unflatten(2, (-1, total.shape[1]))
+        products = (stacked.mT @ inputs).unflatten(2, (-1, total.shape[1]))
         if products.numel() == total.numel():
-            total.addcmul_(products[0, :, 0], products[0, :, 0])
+            total += products[0, :, 0].square_()
         else:
-            total += products.square_().sum((0, 2))
+            total += products.square_().sum((0, 2))  # a bfloat16 sum is float32 inside, and rounds once
 
 
 def _add_by_pairs(total: Tensor, inputs: Tensor, gradients: Sequence[Tensor]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from imm.curvature.products import add_weight_squares
+from imm.curvature.products import add_row_squares, add_weight_squares, product_type
 
 Arguments = dict[str, Any]
 Function = Callable[..., Tensor]
@@ -43,6 +43,18 @@ class Rule:
         unaliased: Tensor = torch.ops.aten._unsafe_view(output, shape)
         return unaliased
 
+    def add_all(
+        self, weight: Tensor, bias: Tensor | None, function: Function, arguments: Arguments, gradients: Sequence[Tensor]
+    ) -> None:
+        """Add to the totals of the weight and of any bias."""
+        if function is F.linear and gradients[0][0].numel() == len(weight):
+            add_row_squares(weight, bias, arguments["input"], gradients)
+            return
+        self.add(weight, function, arguments, gradients)
+        if bias is not None:
+            for gradient in gradients:
+                add_position_sums(bias, self.by_position(gradient, bias.numel()))
+
     def by_position(self, tensor: Tensor, width: int) -> Tensor:
         """An output or its gradient as [examples, positions, width]."""
         return (tensor.movedim(2, -1) if self.channels_first else tensor).reshape(len(tensor), -1, width)
@@ -50,7 +62,7 @@ class Rule:
 
 def add_position_sums(total: Tensor, terms: Tensor) -> None:
     """Add the squares of gradients that are sums over the positions of [examples, positions, width]."""
-    sums = terms[:, 0].to(total.dtype) if terms.shape[1] == 1 else terms.sum(1, dtype=total.dtype)
+    sums = (terms[:, 0] if terms.shape[1] == 1 else terms.sum(1, dtype=product_type(terms, total))).to(total.dtype)
     total += sums.square().sum(0).view_as(total)
 
 

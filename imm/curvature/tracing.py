@@ -168,10 +168,7 @@ class _Interceptor(TorchFunctionMode):
         def add(totals: Totals, gradients: Sequence[Tensor]) -> None:
             if arguments["input"]._version != version:
                 raise ImmError("The model overwrites a layer's input in place, so it has no gradient.")
-            rule.add(totals[weight], function, arguments, gradients)
-            if bias is not None:
-                for gradient in gradients:
-                    add_position_sums(totals[bias], rule.by_position(gradient, bias.numel()))
+            rule.add_all(totals[weight], None if bias is None else totals[bias], function, arguments, gradients)
 
         self.taps.append(Tap(get_gradient_edge(output), output.nbytes, add))
         return output

@@ -1,26 +1,32 @@
-"""Dropout masks cut from bulk random bits, since torch's CPU generator costs as much as a small layer."""
+"""Dropout masks cut from a table of random bits, since on a CPU drawing them costs as much as a small layer."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LEVELS = 2**16
+# A mask is a window of at most this many entries, at one of this many places in the table.
+_WINDOW = 2**20
 
 
 def dropout_mask(like: Tensor, shape: Sequence[int], rate: float) -> Tensor:
-    """Return 0 with probability `rate`, else 1 / (1 − rate). Follows torch's global seed."""
-    if like.device.type != "cpu":
+    """Return 0 with probability `rate`, else 1 / (1 − rate). Follows torch's global seed. Never write to it."""
+    if not like.is_cpu:
         return nn.functional.dropout(like.new_ones(tuple(shape)), rate)
-    size, threshold = math.prod(shape), min(round(rate * _LEVELS), _LEVELS - 1)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(size // 4 + 1)
-    mask = (bits.view(np.uint16)[:size] >= threshold).astype(np.float32)
-    mask *= _LEVELS / (_LEVELS - threshold)
-    return torch.from_numpy(mask).view(tuple(shape)).to(like.dtype)
+    size, table = math.prod(shape), _table(rate, like.dtype)
+    starts = torch.randint(_WINDOW, (size // _WINDOW + 1,)).tolist()
+    windows = [table[start : start + min(_WINDOW, size - number * _WINDOW)] for number, start in enumerate(starts)]
+    return (windows[0] if len(windows) == 1 else torch.cat(windows)).view(tuple(shape))
+
+
+@lru_cache(maxsize=16)
+def _table(rate: float, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        kept = torch.rand(2 * _WINDOW, generator=torch.Generator().manual_seed(0), dtype=torch.float32) >= rate
+        return (kept / (1 - rate)).to(dtype)
 
 
 def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:

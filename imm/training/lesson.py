@@ -1,7 +1,8 @@
 """What a learner is given for one task, and the options that learners take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,6 +65,8 @@ class Lesson:
     """Earlier tasks' posteriors, for a learner that asks for them."""
     device: torch.device | str = "cpu"
     progress: Progress | None = None
+    checkpoints: Iterator[Path] = iter(())
+    """A file for each run of the training loop in turn, so that an interrupted lesson can go on."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Plain values that the learner wants recorded."""
 
@@ -74,6 +77,7 @@ class Lesson:
             "seed": self.seed,
             "loss": cross_entropy(self.model, self.softmaxes),
             "progress": self.progress,
+            "checkpoint": next(self.checkpoints, None),
         }
         train(self.model, self.examples, **arguments | changes)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from imm.training.descent import Penalty
 from imm.training.lesson import Lesson
-from imm.training.loop import Penalty
 from imm.training.transfer import L2Transfer, drop_transfer
 
 

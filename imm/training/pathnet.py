@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from imm.models.outputs import Inputs
 from imm.models.per_task import PerTaskNetwork
 from imm.seeds import derive_seed
+from imm.training.descent import make_optimizer
 from imm.training.lesson import Lesson
-from imm.training.loop import make_optimizer, train
+from imm.training.loop import train
 
 LAYERS, MODULES, ACTIVE, UNITS = 3, 10, 3, 20
 POPULATION, BATCHES, BATCH_SIZE = 64, 50, 16

@@ -26,8 +26,8 @@ class Training:
     """Decay towards zero, decoupled under Adam."""
     augment: bool = False
     """Shift and flip training images at random."""
-    batch_norm: Literal["match", "freeze"] = "match"
-    """match: each task updates BatchNorm's statistics, and merges match their moments. freeze: they stay."""
+    batch_norm: Literal["match", "freeze"] = "freeze"
+    """freeze: BatchNorm's statistics stay once learnt. match: each task updates them, and merges match moments."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of matrix products; weights stay float32. auto is bfloat16 where the hardware has it."""
 

@@ -1,9 +1,10 @@
 """The paper's L2 transfer and drop transfer. Weight transfer is just not resetting the model."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,14 +34,25 @@ class L2Transfer:
         distances = [_first(now - anchor, rows).square().sum() for now, anchor, rows in self._terms]
         return self.strength * torch.stack(distances).sum()
 
-    @torch.no_grad()
     def add_gradient(self) -> None:
-        for now, anchor, rows in self._terms:
-            if now.grad is None:
-                now.grad = torch.zeros_like(now)
-            gradient = _first(now.grad, rows)
-            gradient.add_(_first(now, rows), alpha=2 * self.strength)
-            gradient.sub_(_first(anchor, rows), alpha=2 * self.strength)
+        for parameter, _, _ in self._terms:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        for (parameter, _, rows), (now, anchor) in zip(self._terms, self._pairs(), strict=True):
+            gradient = _first(cast(Tensor, parameter.grad), rows)
+            gradient.add_(now, alpha=2 * self.strength).sub_(anchor, alpha=2 * self.strength)
+
+    def descend(self, rate: float) -> None:
+        """Take plain SGD's step on the penalty alone, which is one pass over the weights and not two."""
+        for now, anchor in self._pairs():
+            now.lerp_(anchor, 2 * self.strength * rate)
+
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for parameter, anchor, rows in self._terms:
+            now = parameter.detach()
+            if anchor.stride() != now.stride():  # training chose another layout, and mixing two is slow
+                anchor.set_(torch.empty_like(now).copy_(anchor))
+            yield _first(now, rows), _first(anchor, rows)
 
 
 def _first(tensor: Tensor, rows: int | None) -> Tensor:
@@ -63,7 +75,7 @@ def drop_transfer(model: nn.Module, rate: float, inputs: Inputs) -> Iterator[lis
     covered = dict.fromkeys(name for name in weighted if name != weighted[-1])
     after_first = called[called.index(weighted[0]) :] if covered else []
     dropouts = [modules[name] for name in after_first if isinstance(modules[name], nn.modules.dropout._DropoutNd)]
-    anchors = {name: copy.deepcopy(modules[name]).requires_grad_(False) for name in covered}
+    anchors = {name: _frozen_copy(modules[name]) for name in covered}
     with ExitStack() as stack:
         stack.enter_context(replaced_forward(dropouts, lambda layer, inputs: inputs))
         for name, anchor in anchors.items():
@@ -76,9 +88,27 @@ def drop_transfer(model: nn.Module, rate: float, inputs: Inputs) -> Iterator[lis
 
 
 def _drop_towards(
-    anchor: nn.Module, rate: float, layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor
+    anchor: Callable[[torch.dtype], nn.Module],
+    rate: float,
+    layer: nn.Module,
+    inputs: tuple[Tensor, ...],
+    outputs: Tensor,
 ) -> Tensor:
     if not layer.training:
         return outputs
     nodes = outputs.shape if isinstance(layer, nn.Linear) else (*outputs.shape[:2], *[1] * (outputs.ndim - 2))
-    return torch.lerp(anchor.forward(*inputs), outputs, dropout_mask(outputs, nodes, rate))
+    return torch.lerp(anchor(outputs.dtype).forward(*inputs), outputs, dropout_mask(outputs, nodes, rate))
+
+
+def _frozen_copy(layer: nn.Module) -> Callable[[torch.dtype], nn.Module]:
+    """The layer as it is now, in any type. Autocast would convert its weights anew at each step."""
+    frozen = copy.deepcopy(layer).requires_grad_(False)
+
+    @cache
+    def converted(dtype: torch.dtype) -> nn.Module:
+        one: Any = copy.deepcopy(frozen).to(dtype)
+        if isinstance(layer.weight, nn.Parameter):
+            one.weight.data = torch.empty_like(layer.weight, dtype=dtype).copy_(one.weight)  # in training's layout
+        return cast(nn.Module, one)
+
+    return converted

@@ -114,9 +114,6 @@ class Stages:
         # There is nothing to transfer from yet, so all these learners share their first task.
         if first and learner != "joint" and not LEARNERS[learner].own_model and not study.independent:
             learner = "weight"
-        training = replace(study.training, precision=self.precision)
-        if (first or study.independent) and not study.model.has_weights:
-            training = replace(training, batch_norm="match")
         step = Train(
             label=f"train {learner} · {self._names(tasks)}",
             network=self.network,
@@ -125,7 +122,7 @@ class Stages:
             validation=tuple(setting.validation[task] for task in tasks),
             learner=learner,
             options=LEARNERS[learner].options(study.transfer),
-            training=training,
+            training=replace(study.training, precision=self.precision),
             own_softmax=setting.task_identity if len(tasks) > 1 else self.own_softmax,
             seed=derive_seed(self.seed, tasks[0]),
             earlier_classes=() if study.independent else self._earlier_classes(tasks[0]),

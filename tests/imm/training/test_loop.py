@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from imm import ImmError, L2Transfer, Training, from_tensors, score, train
-from imm.hardware import pick_device, pick_precision
+from imm.hardware import fast_products, pick_device, pick_precision
 from imm.training.dropout import dropout_mask, fast_dropout
 
 
@@ -77,9 +77,12 @@ def test_the_same_seed_gives_the_same_bits_in_another_process(capsys):
     assert other.stdout == capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("batch_norm", "moves"), [("match", True), ("freeze", False)])
-def test_batch_norm_and_a_last_batch_of_one(batch_norm, moves):
+@pytest.mark.parametrize(
+    ("batch_norm", "variance", "moves"), [("match", 2, True), ("freeze", 2, False), ("freeze", 1, True)]
+)
+def test_batch_norm_and_a_last_batch_of_one(batch_norm, variance, moves):
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)).eval()
+    model[0].running_var.fill_(variance)
     state = torch.get_rng_state()
     train(model, from_tensors(*blobs(9)), Training(1, 4, batch_norm=batch_norm))
     assert bool(model[0].running_mean.any()) == moves
@@ -93,6 +96,47 @@ def test_masks_drop_the_rate_and_keep_the_mean(rate):
     mask = dropout_mask(torch.ones(()), (400, 501), rate)
     assert mask.eq(0).float().mean().item() == pytest.approx(rate, abs=0.005)
     assert mask.mean().item() == pytest.approx(1, abs=0.01)
+
+
+def test_masks_are_independent_between_draws_and_within_a_large_one():
+    torch.manual_seed(0)
+    first, second = (dropout_mask(torch.ones(()), (3, 2**20), 0.5) for _ in range(2))
+    correlations = torch.cat([first, second]).corrcoef() - torch.eye(6)
+    assert correlations.abs().max() < 0.01
+
+
+def test_fast_products_keep_float32s_precision_and_restore_the_setting():
+    left, right = torch.randn(2, 300, 300, generator=torch.Generator().manual_seed(0))
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with fast_products():
+        product = left @ right
+    assert (product - left.double() @ right.double()).abs().max() < 1e-3
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+class Convolutional(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.convolution, self.head, self.flatten = nn.Conv2d(2, 3, 2), nn.Linear(12, 2), flatten
+
+    def forward(self, images):
+        return self.head(getattr(self.convolution(images).tanh(), self.flatten)(len(images), -1))
+
+
+@pytest.mark.parametrize("flatten", ["view", "reshape"])
+def test_convolutions_equal_a_plain_loop_over_two_calls_with_one_optimiser(flatten):
+    torch.manual_seed(0)
+    model, images, labels = Convolutional(flatten), torch.randn(8, 2, 3, 3), torch.arange(8) % 2
+    reference = copy.deepcopy(model).double()
+    optimizer, plain = torch.optim.Adam(model.parameters(), 0.01, fused=True), torch.optim.Adam(reference.parameters(), 0.01)
+    for _ in range(2):
+        train(model, from_tensors(images, labels), Training(3, 8, precision="float32"), optimizer=optimizer)
+    for _ in range(6):
+        plain.zero_grad()
+        nn.functional.cross_entropy(reference(images.double()), labels).backward()
+        plain.step()
+    torch.testing.assert_close(model.state_dict(), reference.float().state_dict(), rtol=1e-3, atol=1e-4)
+    assert model.convolution.weight.is_contiguous()
 
 
 def test_fast_dropout_is_off_in_evaluation_and_leaves_no_trace():

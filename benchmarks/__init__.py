@@ -1,0 +1,1 @@
+"""Speed measurements. docs/speed.md has the command and the figures."""

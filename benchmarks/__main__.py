@@ -1,0 +1,34 @@
+"""Run `python -m benchmarks` from the repository's root. It needs only the library's own dependencies."""
+
+import argparse
+import warnings
+
+import torch
+
+from benchmarks.fisher import fisher
+from benchmarks.timing import product_rate
+from benchmarks.training import training, transfer
+from imm.hardware import pick_device, pick_precision
+
+PARTS = {part.__name__: part for part in (training, transfer, fisher)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part '{min(unknown)}'")
+    warnings.simplefilter("ignore")
+    device = pick_device(arguments.device)
+    precisions = dict.fromkeys(["float32", pick_precision("auto", device)])
+    rates = ", ".join(f"{product_rate(device, one) / 1e9:,.0f} GFLOP/s in {one}" for one in precisions)
+    print(f"torch {torch.__version__} on {device} with {torch.get_num_threads()} threads. Products reach {rates}.")
+    for name in arguments.parts or PARTS:
+        PARTS[name](device, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
