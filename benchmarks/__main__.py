@@ -1,16 +1,20 @@
-"""Run `python -m benchmarks` from the repository's root. It needs only the library's own dependencies."""
+"""Run `python -m benchmarks` from the repository's root. Parts and peers that are not installed are skipped."""
 
 import argparse
 import warnings
+from importlib.util import find_spec
 
 import torch
 
 from benchmarks.fisher import fisher
+from benchmarks.library import calls, merging
+from benchmarks.product import commands, study
 from benchmarks.timing import product_rate
 from benchmarks.training import training, transfer
 from imm.hardware import pick_device, pick_precision
 
-PARTS = {part.__name__: part for part in (training, transfer, fisher)}
+PARTS = {part.__name__: part for part in (training, transfer, fisher, merging, calls, commands, study)}
+NEEDS = {"commands": ("prefect", "mlflow"), "study": ("prefect", "mlflow", "avalanche")}
 
 
 def main() -> None:
@@ -27,7 +31,10 @@ def main() -> None:
     rates = ", ".join(f"{product_rate(device, one) / 1e9:,.0f} GFLOP/s in {one}" for one in precisions)
     print(f"torch {torch.__version__} on {device} with {torch.get_num_threads()} threads. Products reach {rates}.")
     for name in arguments.parts or PARTS:
-        PARTS[name](device, arguments.rounds)
+        if missing := [module for module in NEEDS.get(name, ()) if not find_spec(module)]:
+            print(f"\nSkipping {name}: {missing[0]} is not installed.")
+        else:
+            PARTS[name](device, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Training speed: against Avalanche and plain PyTorch loops, and the cost of each transfer technique."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +8,7 @@ from statistics import median
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
 
 import imm
@@ -38,7 +39,7 @@ def plain_loop(model: nn.Module, inputs: Tensor, labels: Tensor, batch_size: int
     def work() -> None:
         for rows in torch.randperm(len(labels), device=labels.device).split(batch_size):
             with torch.autocast(inputs.device.type, torch.bfloat16, enabled=autocast):
-                loss = nn.functional.cross_entropy(model(inputs[rows]), labels[rows])
+                loss = cross_entropy(model(inputs[rows]), labels[rows])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -46,7 +47,9 @@ def plain_loop(model: nn.Module, inputs: Tensor, labels: Tensor, batch_size: int
     return work
 
 
-def avalanche(model: nn.Module, inputs: Tensor, labels: Tensor, batch_size: int, rate: float = RATE) -> Work:
+def avalanche(
+    model: nn.Module, inputs: Tensor, labels: Tensor, batch_size: int, penalty: Callable[[], Tensor] | None = None
+) -> Work:
     """`Naive` on tensors in memory, with no logger and no metric."""
     from avalanche.benchmarks import benchmark_from_datasets
     from avalanche.benchmarks.utils import make_avalanche_dataset
@@ -57,7 +60,8 @@ def avalanche(model: nn.Module, inputs: Tensor, labels: Tensor, batch_size: int,
     experience = benchmark_from_datasets(train=[make_avalanche_dataset(dataset)]).train_stream[0]
     strategy = Naive(
         model=model,
-        optimizer=torch.optim.SGD(model.parameters(), rate),
+        optimizer=torch.optim.SGD(model.parameters(), RATE),
+        criterion=(lambda *given: cross_entropy(*given) + penalty()) if penalty else cross_entropy,
         train_mb_size=batch_size,
         device=inputs.device,
         evaluator=EvaluationPlugin(loggers=[]),

@@ -1,7 +1,8 @@
-"""Progress bars. They go to standard error, and only to a terminal."""
+"""What the console shows during work. Progress bars go to standard error, and only to a terminal."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 from rich.progress import (
@@ -33,3 +34,13 @@ def progress_bar(label: str) -> Iterator[Bar]:
     ) as progress:
         task = progress.add_task(label, total=None)
         yield lambda done, planned: progress.update(task, completed=done, total=planned)
+
+
+def silence_prefect() -> ExitStack:
+    """Keep Prefect's logs off the console, until the result is closed. They still reach its server."""
+    loggers = [logging.getLogger(name) for name in ("", "prefect", "prefect.flow_runs", "prefect.task_runs")]
+    undo = ExitStack()
+    for handler in {one for logger in loggers for one in logger.handlers if one.name in ("console", "debug")}:
+        undo.callback(handler.setLevel, handler.level)
+        handler.setLevel(logging.CRITICAL + 1)
+    return undo

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from imm.auto.anchor import CovarianceAnchor
-from imm.auto.policy import evidence_share, keeps_trained_head, moment_head, votes_of
+from imm.auto.policy import clearly_lost, evidence_share, keeps_trained_head, moment_head, vote, votes_of
 from imm.auto.probe import Probe, moments_before, sample_of
 from imm.auto.side_tasks import side_task
 from imm.models.outputs import Inputs, evaluating, logits_of
@@ -20,7 +20,7 @@ from imm.training.descent import make_optimizer
 from imm.training.lesson import Lesson
 from imm.training.losses import Loss, restrictor
 
-ANCHOR = 1.5
+ANCHOR = 2.0
 DISTILLATION = 0.3
 TEMPERATURE = 6.0
 SMOOTHING = 0.1
@@ -102,8 +102,8 @@ def _learn_gently(lesson: Lesson, previous: Posterior | None) -> bool:
     # A later task's move is judged when it is merged. The first has no merge, so it is judged here.
     if previous is None:
         now, then = (Probe.run(one, head, lesson.examples, lesson.validation) for one in (model, start))
-        empty = moments_before(layer, None)
-        if not now.accuracy(empty, lesson.softmaxes) >= then.accuracy(empty, lesson.softmaxes):
+        moved, still = (probe.logits(moments_before(layer, None), lesson.softmaxes) for probe in (now, then))
+        if not len(moved) or clearly_lost(vote(moved, still, now.held_out_labels)):
             model.load_state_dict(start.state_dict())
             return False
     return True

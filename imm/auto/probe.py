@@ -81,7 +81,10 @@ class Probe:
     def restricted(self, logits: Tensor, softmaxes: Softmaxes) -> Tensor:
         return restrictor(softmaxes, logits.device)(logits, self.held_out_labels)
 
+    def logits(self, earlier: Moments, softmaxes: Softmaxes) -> Tensor:
+        """Of the held-out examples, under the linear head of `earlier` and this sample."""
+        return self.restricted(self.linear_logits(earlier.add([(self.features, self.labels)])), softmaxes)
+
     def accuracy(self, earlier: Moments, softmaxes: Softmaxes) -> float:
-        """Held-out accuracy under the linear head of `earlier` and this sample. NaN with nothing held out."""
-        logits = self.restricted(self.linear_logits(earlier.add([(self.features, self.labels)])), softmaxes)
-        return float((logits.argmax(1) == self.held_out_labels).float().mean())
+        """NaN with nothing held out."""
+        return float((self.logits(earlier, softmaxes).argmax(1) == self.held_out_labels).float().mean())

@@ -12,7 +12,7 @@ from imm.auto.probe import load_weights
 from imm.auto.trunk import choose_alpha, merge_trunks, with_covariances
 from imm.data.examples import Examples
 from imm.errors import ImmError
-from imm.hardware import device_of
+from imm.hardware import device_of, fast_products
 from imm.models.head import add_classes, find_head
 from imm.models.restore import restore
 from imm.moments.features import linear_head
@@ -25,6 +25,7 @@ from imm.training.settings import Training
 DEFAULTS = Training()
 
 
+@fast_products()
 def learn_task(
     model: nn.Module,
     previous: Posterior | None,

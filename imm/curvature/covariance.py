@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from imm.errors import ImmError
-from imm.hardware import device_of
+from imm.hardware import device_of, fast_products
 from imm.models.head import WEIGHT_LAYERS
 from imm.models.outputs import Inputs, evaluating, logits_of, to_device
 
@@ -72,6 +72,7 @@ def estimate_covariances(
     examples = 0
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
+        stack.enter_context(fast_products())
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(partial(record, name), with_kwargs=True))
         for inputs, labels in batches:

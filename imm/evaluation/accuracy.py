@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from imm.data.examples import Examples
-from imm.hardware import device_of
+from imm.hardware import device_of, fast_products
 from imm.models.outputs import evaluating, logits_of
 from imm.training.losses import Softmaxes, restrictor
 
@@ -30,7 +30,9 @@ def logit_batches(model: nn.Module, examples: Examples) -> Iterator[tuple[Tensor
     """Yield logits and labels in order, from the model in evaluation mode."""
     with evaluating(model):
         for inputs, labels in examples.batches(batch_size_for(examples), device=device_of(model)):
-            yield logits_of(model, inputs), labels
+            with fast_products():
+                logits = logits_of(model, inputs)
+            yield logits, labels
 
 
 def score(model: nn.Module, examples: Examples, softmaxes: Softmaxes = ()) -> Score:

@@ -61,15 +61,18 @@ def cli():
     return invoke
 
 
+def blobs(classes, count=40, seed=0):
+    """A table in which each class is a well-separated blob."""
+    labels = np.repeat(list(classes), count)
+    centres = np.array([np.random.default_rng(list(label.encode())).normal(size=6) for label in labels])
+    features = 3 * centres + np.random.default_rng(seed).normal(size=centres.shape)
+    return pd.DataFrame(features).add_prefix("x").assign(label=labels)
+
+
 @pytest.fixture
 def write_table(tmp_path):
-    """Write a table in which each class is a well-separated blob."""
-
     def write(name="table.csv", classes="abcd", count=40, seed=0):
-        labels = np.repeat(list(classes), count)
-        centres = np.array([np.random.default_rng(list(label.encode())).normal(size=6) for label in labels])
-        features = 3 * centres + np.random.default_rng(seed).normal(size=centres.shape)
-        pd.DataFrame(features).add_prefix("x").assign(label=labels).to_csv(tmp_path / name, index=False)
+        blobs(classes, count, seed).to_csv(tmp_path / name, index=False)
         return tmp_path / name
 
     return write

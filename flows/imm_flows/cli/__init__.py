@@ -6,7 +6,7 @@ import sys
 import click
 
 from imm.errors import ImmError
-from imm_flows.cli import projects, servers, stored, studies
+from imm_flows.cli import projects, servers, stored, studies, upkeep
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -19,7 +19,7 @@ def imm() -> None:
     """
 
 
-for _module in (studies, stored, projects, servers):
+for _module in (studies, stored, projects, servers, upkeep):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             imm.add_command(_command)

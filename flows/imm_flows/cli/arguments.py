@@ -1,4 +1,4 @@
-"""What several commands do before their work: checking arguments, and placing Prefect's state."""
+"""What several commands do before their work: checking arguments, and starting Prefect."""
 
 import os
 from collections.abc import Callable
@@ -30,9 +30,11 @@ def output_file(context: click.Context, parameter: click.Parameter, text: str | 
     return path
 
 
-def keep_prefect_in_workspace() -> None:
-    """Prefect fixes its home on import. Without a server of the user's, their profiles play no part."""
+def prepare_prefect() -> None:
+    """Without a server of the user's, start ours now. Prefect fixes its home on import; their profiles play no part."""
+    from imm_flows.servers.embedded import head_start
     from imm_flows.store.workspace import Workspace
 
     if not os.environ.get("PREFECT_API_URL"):
         os.environ["PREFECT_HOME"] = str(Workspace.current().folder("prefect"))
+        click.get_current_context().with_resource(head_start())

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from imm_flows.cli.arguments import keep_prefect_in_workspace
+from imm_flows.cli.arguments import prepare_prefect
 
 if TYPE_CHECKING:
     from imm_flows.flows.update import Outcome
@@ -40,7 +40,7 @@ def update(project: str, retry: tuple[str, ...]) -> None:
                 click.echo(printable(f"{one.name}: {one.state}, {one.note}"))
         click.echo("Nothing new to absorb.")
         return
-    keep_prefect_in_workspace()
+    prepare_prefect()
     from imm_flows.flows.update import TurnedDownError, update_project
 
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from imm_flows.cli.arguments import comma_list, keep_prefect_in_workspace, output_file
+from imm_flows.cli.arguments import comma_list, output_file, prepare_prefect
 
 
 @click.command()
@@ -13,7 +13,11 @@ from imm_flows.cli.arguments import comma_list, keep_prefect_in_workspace, outpu
 @click.option("--seeds", callback=comma_list(int), metavar="0,1,2", help="Use these seeds instead.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Such as training.epochs=3.")
 @click.option("--csv", callback=output_file, metavar="FILE", help="Write each seed's and task's accuracy.")
-def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Path | None) -> None:
+@click.option("--workers", default=1, type=click.IntRange(1, 256), metavar="N", help="Run on this many processes.")
+@click.option("--dask", metavar="ADDRESS", help="Run on this Dask scheduler, or with `local` on a new cluster.")
+def run(
+    study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Path | None, workers: int, dask: str | None
+) -> None:
     """Run a study, computing only what is not stored.
 
     STUDY is a YAML file or a preset's name; `imm init` lists the presets.
@@ -21,7 +25,7 @@ def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Pa
     from imm_flows.config.presets import study_path
 
     path = str(study_path(study))
-    keep_prefect_in_workspace()
+    prepare_prefect()
     from imm_flows.config.sweeps import read_study
 
     name = read_study(path, seeds, overrides)[0].study.name
@@ -29,7 +33,7 @@ def run(study: str, seeds: list[int] | None, overrides: tuple[str, ...], csv: Pa
     from imm_flows.flows.study import run_study
     from imm_flows.results.frames import headline, summary, write_csv
 
-    frame = run_study(path, seeds, list(overrides))
+    frame = run_study(path, seeds, list(overrides), workers, dask)
     if csv:
         write_csv(frame, csv)
     table = summary(frame)
@@ -70,7 +74,7 @@ def merge(
     run_code: bool,
 ) -> None:
     """Merge a run's stored posteriors again, or files from Posterior.save. Needs no data."""
-    keep_prefect_in_workspace()
+    prepare_prefect()
     from imm_flows.cli.tables import print_table
     from imm_flows.flows.remerge import are_files, merge_step, remerge
     from imm_flows.steps.result import stored_result
@@ -107,7 +111,7 @@ def report(study: str | None, out: Path, run_code: bool) -> None:
 
     with Store() as store:
         name, _ = latest_results(store, study)
-    keep_prefect_in_workspace()
+    prepare_prefect()
     from imm_flows.flows.report import build_report
 
     click.echo("\n".join(f"Wrote {path}" for path in build_report(name, str(out), run_code)))

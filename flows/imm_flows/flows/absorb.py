@@ -1,5 +1,6 @@
 """One batch's way into a project: read it, learn it, judge the candidate, and commit the verdict."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -160,6 +161,7 @@ class Absorption:
             version=self._register(update.model, run_id) if update.model else None,
             reason=reason,
         )
+        os.sync()  # the batch may be deleted once this commits, so a power cut must not take the artifacts
         self.ledger.commit(entry)
         return entry
 

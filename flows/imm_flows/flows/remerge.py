@@ -6,13 +6,11 @@ from pathlib import Path
 import pandas as pd
 
 from imm.errors import ImmError
-from imm.hardware import pick_device
 from imm.merging.alpha import Alpha, mixing_weights
 from imm.merging.methods import METHODS
 from imm.training.learners import LEARNERS
-from imm_flows.flows.hosting import hosted_flow
+from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.results.frames import results_frame
-from imm_flows.steps.data import forget_data
 from imm_flows.steps.evaluate import Evaluate
 from imm_flows.steps.merge import Import, Merge
 from imm_flows.steps.result import Result, stored_result
@@ -20,7 +18,7 @@ from imm_flows.steps.runner import Runner
 from imm_flows.steps.start import File
 from imm_flows.steps.work import open_posterior
 from imm_flows.store.records import Ref, Source
-from imm_flows.store.store import Store, UnreachableError
+from imm_flows.store.store import UnreachableError
 
 FILES_EXPERIMENT = "merged-files"
 
@@ -42,8 +40,8 @@ def remerge(
     under `not_evaluated` the reason if there are no accuracies.
     """
     sources = [str(one) for one in ([source] if isinstance(source, str | Path) else source)]
-    with Store() as store:
-        run = Runner(store, pick_device())
+    with flow_store() as store:
+        run = Runner(store)
         stored = _imported(run, sources) if are_files(sources) else stored_result(store, sources[0])
         step = merge_step(stored, method, alpha, tasks, scale)
         evaluations: tuple[Ref, ...] = ()
@@ -58,8 +56,6 @@ def remerge(
                 raise
             except ImmError as error:
                 reason = str(error)
-            finally:
-                forget_data()
             steps = (*(ref for source in step.inputs for ref in source), *(one.ref for one in trail.values()))
         subset = f"tasks={','.join(map(str, tasks))}" if tasks else ""
         changes = {

@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from imm.errors import ImmError
-from imm.hardware import pick_device
 from imm.merging.methods import METHODS
-from imm_flows.flows.hosting import hosted_flow
+from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.results.frames import latest_results
 from imm_flows.results.names import row_name
 from imm_flows.steps.analysis import LossPlane, Overlap, Reliability
-from imm_flows.steps.data import forget_data
 from imm_flows.steps.evaluate import Scoring
 from imm_flows.steps.report import CSV, LATEX, PAGE, Report
 from imm_flows.steps.result import Result
 from imm_flows.steps.runner import Runner
 from imm_flows.steps.step import Step
 from imm_flows.store.records import Ref
-from imm_flows.store.store import Store, UnreachableError
+from imm_flows.store.store import UnreachableError
 
 MOST_LEARNERS = 4
 MOST_OVERLAPS = 10
@@ -37,11 +35,11 @@ def build_report(study: str | None = None, out: str = PAGE, run_code: bool = Fal
 
     The loss plane and calibration need the data, and `run_code` if the study names the user's own code.
     """
-    with Store() as store:
+    with flow_store() as store:
         name, run_ids = latest_results(store, study)
         records = [store.record(run_id) for run_id in run_ids]
         first_seed = [one.step for one in records if one.step["seed"] == records[0].step["seed"]]
-        run = Runner(store, pick_device())
+        run = Runner(store)
         analyses: dict[str, dict[str, Ref]] = defaultdict(dict)
         failures = {}
         for title, step, result in _analyses([Result.model_validate(one) for one in first_seed]):
@@ -53,7 +51,6 @@ def build_report(study: str | None = None, out: str = PAGE, run_code: bool = Fal
                 raise
             except ImmError as error:
                 failures[step.kind] = str(error).rstrip(".")
-        forget_data()
         reasons = {kind: need for kind, need in NEEDS.items() if kind not in analyses} | failures
         refs = tuple(record.ref for record in records)
         made = run(Report(label=f"report on {name}", study=name, results=refs, analyses=analyses, reasons=reasons))

@@ -78,8 +78,7 @@ class Rows:
     def _posteriors(self, stages: Stages) -> tuple[Source, ...]:
         if self.learner == "joint" or LEARNERS[self.learner].own_model or LEARNERS[self.learner].moments:
             return ()
-        # A study that merges at all stores every statistic, so that any merge is possible once the data is gone.
-        return tuple(stages.posteriors(()) if self.study.merges_of(self.learner) == ("none",) else stages.posteriors())
+        return tuple(stages.posteriors() if stages.stores_statistics else stages.posteriors(()))
 
     def _model(self, stages: Stages, merge: str, task: int, tuned: bool) -> tuple[Source, tuple[float, ...]]:
         """The weights that this row's method has after the task, and their mixing weights."""

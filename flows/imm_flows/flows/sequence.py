@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from imm.hardware import Precision, pick_precision
@@ -19,7 +18,7 @@ from imm_flows.steps.merge import Merge
 from imm_flows.steps.network import Network
 from imm_flows.steps.runner import Runner
 from imm_flows.steps.start import Start
-from imm_flows.steps.statistics import Covariances, Fisher
+from imm_flows.steps.statistics import Covariances, Fisher, Statistic
 from imm_flows.steps.train import Train
 from imm_flows.store.records import Record, Source
 
@@ -33,6 +32,7 @@ class Stages:
         self.run, self.study, self.setting, self.learner, self.seed = run, study, setting, learner, seed
         self.precision: Precision = pick_precision(study.training.precision, run.device)
         self.own_softmax = setting.task_identity or study.model.softmax == "own"
+        self._weights: list[Source] = []
         self._folds: dict[tuple[str, int], Source] = {}
         self._posteriors: dict[tuple[str, ...], list[Source]] = {}
         self.network = setting.network
@@ -42,9 +42,9 @@ class Stages:
         elif learner == "untrained":
             random = study.model.model_copy(update={"pretrained": False})
             self.network = Network.describe(random, setting.input_shape, setting.network.outputs)
+        self.start = self._start()
 
-    @cached_property
-    def start(self) -> Record:
+    def _start(self) -> Record:
         model, setting, untrained = self.study.model, self.setting, self.learner == "untrained"
         kept: tuple[str, ...] | None = None
         if model.start == "first-task":
@@ -69,9 +69,14 @@ class Stages:
         """The starting network, if it counts as a task before the first."""
         return (self.start.ref,) if self.study.model.start == "earlier-task" else ()
 
-    @cached_property
+    @property
     def weights(self) -> list[Source]:
         """The learner's own weights after each task."""
+        # Not a cached_property: in Python 3.11 its one lock would have seeds wait for each other.
+        self._weights = self._weights or self._learn()
+        return self._weights
+
+    def _learn(self) -> list[Source]:
         if LEARNERS[self.learner].moments:
             return list(self._with_moments())
         needs = LEARNERS[self.learner].needs
@@ -83,6 +88,8 @@ class Stages:
                 trained.append(previous)
             else:
                 trained.append(self.train(previous, [task], earlier))
+            for statistic in STATISTICS if self.stores_statistics else ():
+                self.run.ahead(self._statistic(statistic, trained[-1], task, self._softmax(task)))
             if needs and split is not self.setting.train[-1]:
                 earlier.append(self.posterior(trained[-1], task, needs))
         return trained
@@ -151,15 +158,23 @@ class Stages:
         return self._posteriors[needs]
 
     def posterior(self, weights: Source, task: int, needs: Sequence[str]) -> Source:
-        softmax = self.setting.train[task].classes if self.own_softmax else None
-        return (*weights, *(self._measure(need, weights, task, softmax).ref for need in needs))
+        steps = (self._statistic(need, weights, task, self._softmax(task)) for need in needs)
+        return (*weights, *(self.run(step).ref for step in steps))
+
+    @property
+    def stores_statistics(self) -> bool:
+        """A study that merges at all stores every statistic, so that any merge is possible once the data is gone."""
+        return self.study.merges_of(self.learner) != ("none",)
+
+    def _softmax(self, task: int) -> tuple[str, ...] | None:
+        return self.setting.train[task].classes if self.own_softmax else None
 
     def _original_posterior(self, needs: Sequence[str]) -> Source:
         """Its data is gone, so it is measured on the first task's inputs, with its own predictions as labels."""
-        measured = (self._measure(need, self.original, 0, self._original_classes) for need in needs)
-        return (*self.original, *(record.ref for record in measured))
+        steps = (self._statistic(need, self.original, 0, self._original_classes) for need in needs)
+        return (*self.original, *(self.run(step).ref for step in steps))
 
-    def _measure(self, statistic: str, weights: Source, task: int, softmax: tuple[str, ...] | None) -> Record:
+    def _statistic(self, statistic: str, weights: Source, task: int, softmax: tuple[str, ...] | None) -> Statistic:
         statistics, setting = self.study.statistics, self.setting
         seen = {
             *self.start.values["classes"],
@@ -176,14 +191,13 @@ class Stages:
             "seed": derive_seed(self.seed, task, "statistics"),
         }
         if statistic == Covariances.kind:
-            return self.run(Covariances(**measured))
-        step = Fisher(
+            return Covariances(**measured)
+        return Fisher(
             **measured,
             estimator=statistics.estimator_for(len(softmax or seen)),
             softmax=softmax,
             precision=self.precision,
         )
-        return self.run(step)
 
     def merge_inputs(self, method: str, task: int) -> list[Source]:
         """What a merge reads after this task."""

@@ -6,16 +6,14 @@ from prefect.artifacts import create_table_artifact
 
 from imm.errors import ImmError
 from imm.evaluation.gate import Check
-from imm.hardware import pick_device
 from imm_flows.config.project import Project, read_project
 from imm_flows.flows.absorb import Absorption
-from imm_flows.flows.hosting import hosted_flow
+from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.projects.inbox import Batch, batches_in
 from imm_flows.projects.ledger import Ledger, OvertakenError
 from imm_flows.projects.status import PENDING, Standing, project_lock_name, standing_of
 from imm_flows.steps.data import forget_data
 from imm_flows.steps.runner import Runner
-from imm_flows.store.store import Store
 
 FAILURES = ("bad", "rejected", "unreadable")
 
@@ -42,14 +40,14 @@ def update_project(project: str, retry: list[str] | None = None) -> list[Outcome
     """
     settings, retry = read_project(project), retry or []
     outcomes = []
-    with Store() as store, store.workspace.lock(project_lock_name(settings)):
+    with flow_store() as store, store.workspace.lock(project_lock_name(settings)):
         ledger = Ledger(store, settings.name)
         ledger.check_name_is_free()
         ledger.promote()
         batches = batches_in(settings.inbox)
         if unknown := set(retry) - {batch.path.name for batch in batches}:
             raise ImmError(f"There is no batch '{min(unknown)}' in {settings.inbox}.")
-        run = Runner(store, pick_device(settings.device))
+        run = Runner(store, settings.device)
         for batch in batches:
             try:
                 if outcome := _take(run, settings, ledger, batch, batch.path.name in retry):

@@ -9,7 +9,7 @@ model:
   options: {dropout: 0.1}
 
 training:
-  epochs: 4
+  epochs: 7
   batch_size: 256
   learning_rate: 0.003
 
@@ -17,4 +17,5 @@ learners: [auto, frozen, untrained, l2, joint]
 transfer:
   l2: 0.0001
 merges: [mode, cov]       # for l2; the others bring their own or need none
+matrix: false
 seeds: [0, 1, 2]

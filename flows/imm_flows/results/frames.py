@@ -1,6 +1,6 @@
 """Stored results as data frames."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ RESULTS = f"tags.`{KIND_TAG}` = 'result' and attributes.status = 'FINISHED'"
 METHOD = ["learner", "merge", "tuned", "variant"]
 MEASURES = ["forgetting", "backward_transfer", "agreement", "parameters", "stored_bytes", "seconds"]
 COLUMNS = ["seed", "learner", "merge", "tuned", "task", "accuracy", "run_id", "variant", "scenario", "alpha"]
-_IDS_IN_QUERY = 200
 
 
 def load_results(study: str | None = None) -> pd.DataFrame:
@@ -27,10 +26,14 @@ def load_results(study: str | None = None) -> pd.DataFrame:
 
 def latest_results(store: Store, study: str | None) -> tuple[str, list[str]]:
     """A study's name, and the run ids of the rows of its latest run."""
+    step = latest_study_run(store, study)
+    return step["study"], [ref["run_id"] for ref in step["results"]]
+
+
+def latest_study_run(store: Store, study: str | None) -> Mapping[str, Any]:
     if (latest := latest_study(store, study)) is None:
         raise ImmError("No study has finished here yet. `imm run digits` runs one.")
-    step = store.record(latest.tags[LATEST_TAG].split()[-1]).step
-    return step["study"], [ref["run_id"] for ref in step["results"]]
+    return store.record(latest.tags[LATEST_TAG].split()[-1]).step
 
 
 def latest_study(store: Store, study: str | None = None) -> Experiment | None:
@@ -40,18 +43,14 @@ def latest_study(store: Store, study: str | None = None) -> Experiment | None:
 
 def experiments(store: Store, study: str | None) -> list[Experiment]:
     if study is None:
-        return list(store.client.search_experiments(max_results=50_000))
+        return store.experiments()
     if store.client.get_experiment_by_name(study) is None:
         raise ImmError(f"There is no study '{study}'. `imm runs` lists what is stored.")
     return [store.client.get_experiment(store.experiment(study))]
 
 
 def results_frame(store: Store, study: str, run_ids: Sequence[str]) -> pd.DataFrame:
-    found: dict[str, Run] = {}
-    for start in range(0, len(run_ids), _IDS_IN_QUERY):
-        listed = ", ".join(f"'{run_id}'" for run_id in run_ids[start : start + _IDS_IN_QUERY])
-        runs = store.search([store.experiment(study)], f"attributes.run_id IN ({listed})")
-        found |= {run.info.run_id: run for run in runs}
+    found = {run.info.run_id: run for run in store.runs(study, run_ids)}
     rows = [row for run_id in run_ids if run_id in found for row in _task_rows(found[run_id])]
     return pd.DataFrame(rows, columns=[*COLUMNS, *MEASURES])
 

@@ -103,6 +103,11 @@ class StudyRun(Pointer):
 
     study: str
     results: tuple[Ref, ...]
+    steps: tuple[str, ...]
+    """The run ids of all that it used, the candidates of tuning too."""
+
+    def params(self) -> Mapping[str, object]:
+        return {"study": self.study}
 
     def compute(self, work: Work) -> Values:
         return {"rows": len(self.results)}

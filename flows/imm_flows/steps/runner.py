@@ -1,93 +1,99 @@
 """Running steps as Prefect tasks, with MLflow as the cache."""
 
-from collections import Counter, deque
-from collections.abc import Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
-from prefect.runtime import flow_run, task_run
+from prefect.runtime import task_run
 from prefect.states import Completed
-from prefect.utilities.annotations import opaque
 
-from imm.errors import ImmError
-from imm_flows.display import console, progress_bar
+from imm.hardware import pick_device
+from imm_flows.display import console
+from imm_flows.servers.recording import latest_task_run
+from imm_flows.steps.execution import Executor, Found, Job
 from imm_flows.steps.step import Step
-from imm_flows.steps.work import Work
 from imm_flows.store.records import Record
 from imm_flows.store.store import Store, UnreachableError
-from imm_flows.store.writer import RunWriter
 
 RETRY_DELAYS = [1.0, 2.0, 4.0]
 NOTABLE_SECONDS = 2
 
-latest_task_run: deque[str] = deque(maxlen=1)
+Item = TypeVar("Item")
 
 
 class Runner:
-    """Runs each distinct step of one flow run once, one at a time: threads would share torch's generator."""
+    """Runs each distinct step of one flow run once, in this process."""
 
-    def __init__(self, store: Store, device: torch.device) -> None:
-        self.store, self.device = store, device
-        self.computed: Counter[str] = Counter()
-        self.cached: Counter[str] = Counter()
-        self._records: dict[str, Record] = {}
-        self._by_run: dict[str, Record] = {}
+    def __init__(self, store: Store, device: str = "auto") -> None:
+        self.store, self.device = store, pick_device(device)
+        self.found: dict[str, Found] = {}
+        self._execute = Executor(store, self.device)
         self._tasks: dict[str, Task[..., Any]] = {}
-        self._trail: dict[str, Record] = {}
+        self._thread = threading.local()
 
     def __call__(self, step: Step) -> Record:
         key = step.key()
-        if key not in self._records:
-            self._task(step.kind)(opaque(step), key, step.label or step.kind)
-        record = self._trail[key] = self._records[key]
+        if key not in self.found:
+            found = self._run(Job(step, key))
+            if self.found.setdefault(key, found) is found and not found.cached:
+                _announce(found.record)
+        record = vars(self._thread).setdefault("trail", {})[key] = self.found[key].record
         return record
+
+    def ahead(self, step: Step) -> None:
+        """Say that the step will be asked for, so that an idle worker can begin it."""
+
+    def each(self, strands: Sequence[Callable[[], Item]]) -> list[Item]:
+        """The results of functions that ask for steps independently of each other."""
+        return [strand() for strand in strands]
 
     @contextmanager
     def trail(self) -> Iterator[dict[str, Record]]:
         """Collect the steps that are asked for inside the block, whether or not they are computed."""
-        self._trail = {}
-        yield self._trail
+        self._thread.trail = {}
+        yield self._thread.trail
 
-    def _task(self, kind: str) -> Task[..., Any]:
-        def find_or_compute(step: Step, key: str, name: str) -> State[str]:
-            return self._find_or_compute(step, key, name)
+    def counts(self, *, cached: bool) -> dict[str, int]:
+        return dict(Counter(one.record.ref.kind for one in self.found.values() if one.cached == cached))
 
+    def _run(self, job: Job) -> Found:
+        def find_or_compute(job: Job) -> State[Found]:
+            latest_task_run.append(str(task_run.id))
+            return final_state(self._execute(job))
+
+        found: Found = self._task(job.step.kind, find_or_compute)(job, return_state=True).result()
+        return found
+
+    def _task(self, kind: str, function: Callable[..., Any]) -> Task[..., Any]:
         if kind not in self._tasks:
             self._tasks[kind] = Task(
-                find_or_compute,
+                function,
                 name=kind,
-                task_run_name="{name}",
+                task_run_name="{job.name}",
                 # Prefect's own cache would be a second record, blind to deleted runs and damaged artifacts.
                 cache_policy=NO_CACHE,
                 persist_result=False,
                 retries=len(RETRY_DELAYS),
                 retry_delay_seconds=RETRY_DELAYS,
-                retry_condition_fn=lambda task, run, state: isinstance(state.data, UnreachableError),
+                retry_condition_fn=_is_transient,
             )
         return self._tasks[kind]
 
-    def _find_or_compute(self, step: Step, key: str, name: str) -> State[str]:
-        latest_task_run.append(str(task_run.id))
-        with self.store.reaching(), self.store.workspace.lock(key):
-            found = self.store.find(key, step.experiment())
-            record = self._records[key] = found or self._compute(step, key, name)
-        self._by_run[record.ref.run_id] = record
-        (self.cached if found else self.computed)[step.kind] += 1
-        return Completed(name="Cached" if found else "Completed", message=f"MLflow run {record.ref.run_id}")
 
-    def _compute(self, step: Step, key: str, name: str) -> Record:
-        with RunWriter(self.store, step.experiment(), name, step.kind, key) as run, progress_bar(name) as bar:
-            run.params |= step.params()
-            run.tags |= {"imm.device": self.device.type, "prefect.flow_run_id": str(flow_run.id)}
-            try:
-                values = step.compute(Work(self.store, run, self.device, bar, self._by_run))
-            except ImmError as error:
-                raise type(error)(f"{name}: {error}") from error
-            record = run.finish(step.model_dump(mode="json"), values)
-        if record.seconds > NOTABLE_SECONDS:
-            console.print(f"{name} ({record.seconds:.0f} s)", style="dim", soft_wrap=True)
-        return record
+def final_state(found: Found) -> State[Any]:
+    name, message = "Cached" if found.cached else "Completed", f"MLflow run {found.record.ref.run_id}"
+    return Completed(name=name, message=message, data=found)
+
+
+def _is_transient(task: object, run: object, state: State[Any]) -> bool:
+    return isinstance(state.data, UnreachableError)
+
+
+def _announce(record: Record) -> None:
+    if record.seconds > NOTABLE_SECONDS:
+        console.print(f"{record.name} ({record.seconds:.0f} s)", style="dim", soft_wrap=True)

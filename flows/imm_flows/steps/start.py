@@ -10,6 +10,7 @@ from imm.models.checkpoint import load_checkpoint
 from imm.models.head import add_classes, call_order, find_head, resize_head
 from imm.models.outputs import Inputs
 from imm.models.per_task import PerTaskNetwork
+from imm.models.size import within_memory
 from imm.posterior import Posterior
 from imm.seeds import derive_seed, seeded
 from imm_flows.steps.data import Split
@@ -50,7 +51,8 @@ class Start(Step):
     def compute(self, work: Work) -> Values:
         details = {"preprocessing": self.preprocessing}
         with seeded(derive_seed(self.seed, "start")):
-            model = self.network.build(download=True)
+            with within_memory():
+                model = self.network.build(download=True)
             if isinstance(model, PerTaskNetwork):
                 work.save(Posterior(model.state_dict(), details=details))
                 return {"classes": [], "head": []}

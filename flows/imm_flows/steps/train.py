@@ -64,6 +64,7 @@ class Train(Step):
                 earlier=[work.load(source) for source in self.earlier],
                 device=work.device,
                 progress=progress,
+                checkpoints=work.run.checkpoints(),
             )
             LEARNERS[self.learner].learn(lesson, **self.options)
         count = len(lesson.examples)

@@ -22,6 +22,8 @@ KIND_TAG = "imm.kind"
 KEY_TAG = "imm.key"
 DIGEST_TAG = "imm.digest"
 FILE_TAG = "imm.sha256."
+WORKSPACE_TAG = "imm.workspace"
+RECLAIMED_TAG = "imm.reclaimed"
 LATEST_TAG = "imm.latest"
 
 

@@ -4,15 +4,17 @@ import itertools
 import json
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from filelock import Timeout
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.db.db_types import DATABASE_ENGINES
 from requests import RequestException
@@ -24,9 +26,11 @@ from imm_flows.store.records import (
     FILE_TAG,
     KEY_TAG,
     KIND_TAG,
+    RECLAIMED_TAG,
     RECORD_FILE,
     STEPS_EXPERIMENT,
     TENSORS_FILE,
+    WORKSPACE_TAG,
     Record,
     Ref,
     check_format,
@@ -35,6 +39,8 @@ from imm_flows.store.records import (
     without_credentials,
 )
 from imm_flows.store.workspace import Workspace
+
+_IDS_IN_QUERY = 200
 
 
 class DamagedError(ImmError):
@@ -46,14 +52,16 @@ class UnreachableError(ImmError):
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, uri: str | None = None) -> None:
         self.workspace = Workspace.current()
-        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or self.workspace.tracking_uri()
+        self.uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or self.workspace.tracking_uri()
+        self.is_shared = bool(os.environ.get("MLFLOW_TRACKING_URI"))
         self.is_server = urlsplit(self.uri).scheme.partition("+")[0] not in DATABASE_ENGINES
         with self.reaching():
             self.client = MlflowClient(self.uri, self.uri)
         self._experiments: dict[str, str] = {}
         self._verified: dict[tuple[str, str], Path] = {}
+        self._prefetched: dict[str, Run] = {}
         self._downloads = tempfile.TemporaryDirectory(prefix="imm-")
 
     def __enter__(self) -> "Store":
@@ -97,26 +105,51 @@ class Store:
         tags = {"mlflow.experimentKind": "custom_model_development"}
         return self.client.create_experiment(name, location, tags)
 
-    def search(self, experiment_ids: list[str], condition: str, limit: int | None = None) -> Iterator[Run]:
-        """Yield undeleted runs, the newest first. `condition` must hold no text of the user's."""
+    def search(
+        self, experiment_ids: list[str], condition: str, limit: int | None = None, view: int = ViewType.ACTIVE_ONLY
+    ) -> Iterator[Run]:
+        """Yield runs, the newest first. `condition` must hold no text of the user's."""
         token = None
         while experiment_ids:
-            page = self.client.search_runs(
-                experiment_ids, condition, max_results=min(limit or 1000, 1000), page_token=token
-            )
+            page = self.client.search_runs(experiment_ids, condition, view, min(limit or 1000, 1000), page_token=token)
             yield from page
             if not (token := page.token):
                 return
 
+    def experiments(self, view: int = ViewType.ACTIVE_ONLY) -> list[Experiment]:
+        return list(self.client.search_experiments(view, max_results=50_000))
+
+    def runs(self, experiment: str, run_ids: Sequence[str]) -> Iterator[Run]:
+        """Those of these runs that are in the experiment and undeleted, in few requests."""
+        for start in range(0, len(run_ids), _IDS_IN_QUERY):
+            listed = ", ".join(f"'{one}'" for one in run_ids[start : start + _IDS_IN_QUERY] if _is_id(one))
+            yield from self.search([self.experiment(experiment)], f"attributes.run_id IN ({listed})")
+
+    def prefetch(self, experiment: str, run_ids: Sequence[str]) -> None:
+        """Spare `find` a request for each of these runs."""
+        self._prefetched |= {run.data.tags[KEY_TAG]: run for run in self.runs(experiment, run_ids) if is_live(run)}
+
+    def close_abandoned(self) -> None:
+        """Mark as killed the runs that this workspace began and no process is working on."""
+        own = f" and tags.`{WORKSPACE_TAG}` = '{self.workspace.identity}'" if self.is_shared else ""
+        everywhere = [experiment.experiment_id for experiment in self.experiments()]
+        for run in list(self.search(everywhere, f"attributes.status = 'RUNNING'{own}")):
+            if re.fullmatch("[0-9a-f]{64}", key := run.data.tags.get(KEY_TAG, "")):
+                with suppress(Timeout), self.workspace.lock(key).acquire(blocking=False):
+                    if self.client.get_run(run.info.run_id).info.status == "RUNNING":
+                        self.client.set_terminated(run.info.run_id, "KILLED")
+
     def find(self, key: str, experiment: str = STEPS_EXPERIMENT) -> Record | None:
         """The finished run with this key whose artifacts are whole, if any. Hold the key's lock."""
-        for run in self.search([self.experiment(experiment)], f"tags.`{KEY_TAG}` = '{key}'"):
+        prefetched = [self._prefetched.pop(key)] if key in self._prefetched else []
+        searched = self.search([self.experiment(experiment)], f"tags.`{KEY_TAG}` = '{key}'")
+        for run in itertools.chain(prefetched, searched):
             if run.info.status == "RUNNING":
                 self.client.set_terminated(run.info.run_id, "KILLED")
             elif run.info.status == "FINISHED":
                 try:
                     self.check(run)
-                    return self._record(run)
+                    return self.read_record(run)
                 except DamagedError as error:
                     self.client.set_tag(run.info.run_id, "imm.error", str(error))
                     self.client.set_terminated(run.info.run_id, "FAILED")
@@ -124,20 +157,20 @@ class Store:
 
     def run(self, run_id: str) -> Run:
         """The run that a user named."""
-        run = self._get(run_id) if re.fullmatch("[0-9a-f]{32}", run_id) else None
+        run = self._get(run_id) if _is_id(run_id) else None
         if run is None or KIND_TAG not in run.data.tags:
             raise ImmError(f"There is no run '{run_id}' in {without_credentials(self.uri)}. `imm runs` lists them.")
-        if not _is_live(run):
+        if not is_live(run):
             raise ImmError(f"Run {run_id} {_fate(run)}.")
         return run
 
     def record(self, run_id: str) -> Record:
-        return self._record(self.run(run_id))
+        return self.read_record(self.run(run_id))
 
     def resolve(self, ref: Ref) -> Run:
         """The referenced run, or if that is gone, a recomputation of it with the same digest."""
         run = self._get(ref.run_id)
-        if run is None or not _is_live(run):
+        if run is None or not is_live(run):
             condition = f"tags.`{DIGEST_TAG}` = '{ref.digest}' and attributes.status = 'FINISHED'"
             twin = next(self.search([self.experiment(STEPS_EXPERIMENT)], condition, 1), None)
             if twin is None:
@@ -149,7 +182,7 @@ class Store:
         return run
 
     def follow(self, ref: Ref) -> Record:
-        return self._record(self.resolve(ref))
+        return self.read_record(self.resolve(ref))
 
     def tensors(self, ref: Ref) -> Path:
         """A local file with the step's tensors, checked against their digest."""
@@ -160,6 +193,12 @@ class Store:
         for tag in {FILE_TAG + RECORD_FILE, *run.data.tags}:
             if tag.startswith(FILE_TAG):
                 self.file(run, tag.removeprefix(FILE_TAG))
+
+    def drop_downloads(self) -> None:
+        """Free the space of the files that were fetched from a server."""
+        self._verified.clear()
+        for folder in Path(self._downloads.name).iterdir():
+            shutil.rmtree(folder)
 
     def check_all(self, settings: object) -> None:
         """Raise unless every step that these settings refer to is whole."""
@@ -200,17 +239,23 @@ class Store:
                 return None
             raise
 
-    def _record(self, run: Run) -> Record:
+    def read_record(self, run: Run) -> Record:
         stored = json.loads(self.file(run, RECORD_FILE).read_bytes())
         ref = Ref(run_id=run.info.run_id, kind=stored["kind"], digest=stored["digest"])
         return Record(ref, run.info.run_name, stored["step"], stored["values"], stored["seconds"], stored["size"])
 
 
-def _is_live(run: Run) -> bool:
+def _is_id(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{32}", text))
+
+
+def is_live(run: Run) -> bool:
     return bool(run.info.status == "FINISHED" and run.info.lifecycle_stage == "active")
 
 
 def _fate(run: Run) -> str:
+    if RECLAIMED_TAG in run.data.tags:
+        return "was removed by `imm gc`"
     if run.info.lifecycle_stage != "active":
         return "was deleted (MLflow can restore it)"
     return f"did not finish or was damaged ({run.data.tags.get('imm.error', run.info.status).rstrip('.')})"

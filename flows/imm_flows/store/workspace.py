@@ -1,16 +1,18 @@
 """The folder that holds the embedded tracking store, its artifacts and Prefect's state."""
 
 import os
+import platform
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 from platformdirs import user_cache_path, user_data_path
 
 from imm.errors import ImmError
+from imm_flows.store.records import json_digest
 
 # Every place where MLflow keeps an artifact's absolute address.
 _ADDRESSES = (
@@ -20,6 +22,11 @@ _ADDRESSES = (
     ("model_versions", "source"),
     ("model_versions", "storage_location"),
 )
+# Without these, finding a step by its key or the newest results reads every run.
+_INDEXES = """
+    CREATE INDEX imm_tags ON tags (key, value);
+    CREATE INDEX imm_runs ON runs (status, start_time);
+"""
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,26 @@ class Workspace:
         """A lock that the operating system releases when its process dies."""
         return FileLock(self.folder("locks") / f"{name}.lock")
 
+    def flows(self, *, running: bool) -> list[Path]:
+        """The markers of the flow runs that are under way, or of those whose process is gone."""
+        return [marker for marker in self.folder("flows").iterdir() if self.is_held(f"flow-{marker.name}") == running]
+
+    def is_held(self, name: str) -> bool:
+        try:
+            with self.lock(name).acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def unfinished(self, key: str) -> Path:
+        """Where the step with this key keeps its files and epoch checkpoints until it is stored."""
+        return self.folder("unfinished") / key
+
+    @property
+    def identity(self) -> str:
+        """Tells this folder on this machine from others that use the same server."""
+        return json_digest([platform.node(), str(self.home)])[:16]
+
     def tracking_uri(self) -> str:
         """Return the embedded store's address, creating the store or following a move first."""
         with self.lock("store"):
@@ -65,6 +92,8 @@ class Workspace:
             leftover.unlink()
         partial = self.home / "mlflow.db.new"
         SqlAlchemyStore(_sqlite_uri(partial), self.artifacts.as_uri()).engine.dispose()
+        with closing(sqlite3.connect(partial)) as database:
+            database.executescript(_INDEXES)
         partial.replace(self.database)
 
     def _follow_move(self) -> None:

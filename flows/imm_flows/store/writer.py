@@ -1,10 +1,11 @@
 """Writing one step as an MLflow run, which counts only once everything is in it."""
 
+import itertools
 import json
 import platform
-import tempfile
+import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -22,6 +23,7 @@ from imm_flows.store.records import (
     KIND_TAG,
     RECORD_FILE,
     TENSORS_FILE,
+    WORKSPACE_TAG,
     Record,
     Ref,
     file_digest,
@@ -40,12 +42,15 @@ class RunWriter:
     def __init__(self, store: Store, experiment: str, name: str, kind: str, key: str) -> None:
         self._client, self._name, self._kind = store.client, name, kind
         tags = {KIND_TAG: kind, KEY_TAG: key, FORMAT_TAG: str(FORMAT_VERSION), "mlflow.source.name": "imm"}
+        tags[WORKSPACE_TAG] = store.workspace.identity
+        self._unfinished = store.workspace.unfinished(key)
+        self.folder = self._unfinished / "artifacts"
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True)
         run = self._client.create_run(store.experiment(experiment), tags=tags, run_name=name[:250])
         self.run_id: str = run.info.run_id
         self.params: dict[str, object] = {}
         self.tags = {f"imm.version.{library}": number for library, number in library_versions().items()}
-        self._scratch = tempfile.TemporaryDirectory(prefix="imm-")
-        self.folder = Path(self._scratch.name)
         self._metrics: list[Metric] = []
         self._started = self._flushed = time.monotonic()
 
@@ -53,13 +58,17 @@ class RunWriter:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._scratch.cleanup()
+        shutil.rmtree(self._unfinished if error is None else self.folder, ignore_errors=True)
         if error is not None:
-            # The store may be what failed. The next look-up of this key then closes the run.
+            # The store may be what failed. The next flow then closes the run.
             with suppress(Exception):
                 self.tags["imm.error"] = without_credentials(str(error) or type(error).__name__)
                 self._flush()
                 self._client.set_terminated(self.run_id, "FAILED" if isinstance(error, Exception) else "KILLED")
+
+    def checkpoints(self) -> Iterator[Path]:
+        """Files that outlast a failed attempt at this step."""
+        return (self._unfinished / f"training-{number}.safetensors" for number in itertools.count(1))
 
     def metric(self, name: str, value: float, step: int = 0) -> None:
         self._metrics.append(Metric(name, float(value), int(time.time() * 1000), step))

@@ -128,7 +128,10 @@ def test_convolutions_equal_a_plain_loop_over_two_calls_with_one_optimiser(flatt
     torch.manual_seed(0)
     model, images, labels = Convolutional(flatten), torch.randn(8, 2, 3, 3), torch.arange(8) % 2
     reference = copy.deepcopy(model).double()
-    optimizer, plain = torch.optim.Adam(model.parameters(), 0.01, fused=True), torch.optim.Adam(reference.parameters(), 0.01)
+    optimizer, plain = (
+        torch.optim.Adam(model.parameters(), 0.01, fused=True),
+        torch.optim.Adam(reference.parameters(), 0.01),
+    )
     for _ in range(2):
         train(model, from_tensors(images, labels), Training(3, 8, precision="float32"), optimizer=optimizer)
     for _ in range(6):

@@ -10,7 +10,9 @@ from imm.training import resume
 from imm.training.descent import make_optimizer
 
 
-@pytest.mark.parametrize("recipe", [{"optimizer": "sgd"}, {"optimizer": "sgd", "momentum": 0.9}, {"schedule": "cosine"}])
+@pytest.mark.parametrize(
+    "recipe", [{"optimizer": "sgd"}, {"optimizer": "sgd", "momentum": 0.9}, {"schedule": "cosine"}]
+)
 def test_an_interrupted_training_goes_on_to_the_same_bits(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(resume, "SECONDS_BETWEEN", 0)
     torch.manual_seed(0)
@@ -28,7 +30,15 @@ def test_an_interrupted_training_goes_on_to_the_same_bits(recipe, tmp_path, monk
                 raise KeyboardInterrupt
 
         penalties = [L2Transfer(model, 0.1), anchor]
-        train(model, examples, settings, penalties=penalties, optimizer=optimizer, progress=progress, checkpoint=checkpoint)
+        train(
+            model,
+            examples,
+            settings,
+            penalties=penalties,
+            optimizer=optimizer,
+            progress=progress,
+            checkpoint=checkpoint,
+        )
         return model.state_dict(), steps
 
     undisturbed, _ = run(None)

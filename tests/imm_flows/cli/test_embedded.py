@@ -1,11 +1,10 @@
 """The command as users run it: its own process, with no server configured."""
 
-import os
-import sqlite3
+import resource
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from functools import partial
 
 import pandas as pd
 import psutil
@@ -13,26 +12,11 @@ import psutil
 from imm_flows import run_study
 from imm_flows.steps.result import stored_result
 from imm_flows.store.store import Store
-
-IMM = [sys.executable, "-m", "imm_flows"]
+from tests.imm_flows.processes import IMM, Command, query, servers_of
 
 
 def imm(*arguments):
     return subprocess.run([*IMM, *arguments], capture_output=True, text=True, timeout=600)
-
-
-def query(database, sql):
-    with closing(sqlite3.connect(database, timeout=30)) as connection:
-        return connection.execute(sql).fetchall()
-
-
-def servers_of(home):
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.pid != os.getpid() and process.environ().get("IMM_HOME") == str(home):
-                found.append(process)
-    return found
 
 
 def test_killed_in_task_two_then_finished_then_cached(
@@ -60,6 +44,7 @@ def test_killed_in_task_two_then_finished_then_cached(
         home / "prefect/server/prefect.db",
         f"SELECT state_name FROM task_run WHERE flow_run_id = ({last_flow})",
     )
+    assert not query(home / "prefect/server/prefect.db", "SELECT 1 FROM flow_run WHERE state_type = 'RUNNING'")
     assert len(states) > 8 and set(states) == {("Cached",)}
     assert {path.name for path in tmp_path.iterdir()} == {home.name, "study.yaml", "table.csv", "out.csv"}
 
@@ -70,6 +55,22 @@ def test_killed_in_task_two_then_finished_then_cached(
     run_id = run_study(study)["run_id"][0]
     with Store() as store:
         assert stored_result(store, run_id).weights[0].digest == disturbed
+
+
+def test_four_commands_at_once_on_a_new_workspace_compute_each_step_once(write_study, tmp_path, monkeypatch):
+    monkeypatch.setenv("IMM_HOME", str(tmp_path / "new"))
+    commands = [Command(["run", study], warm=True) for study in [write_study()] * 4]
+    assert [command.wait() for command in commands] == [0] * 4, [command.output for command in commands]
+    keys = query(tmp_path / "new/mlflow.db", "SELECT value FROM tags WHERE key = 'imm.key'")
+    assert len(keys) == len(set(keys)) > 8
+
+
+def test_a_model_too_large_for_a_memory_cap_is_refused(pipeline, write_study):
+    study = write_study(model={"options": {"hidden": [30_000, 30_000]}})
+    cap = partial(resource.setrlimit, resource.RLIMIT_AS, (16 * 10**9, 16 * 10**9))
+    done = subprocess.run([*IMM, "run", study, "--set", "device=cpu"], capture_output=True, text=True, preexec_fn=cap)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1
+    assert "weights take at least 3.6 GB. Training needs 6 times that" in done.stderr
 
 
 def test_bad_input_is_one_line_and_a_failure(home):

@@ -1,0 +1,105 @@
+"""The commands as users run them, start-up included. These need the pipeline, and MNIST."""
+
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import torch
+
+import imm
+from benchmarks.timing import print_table, seconds
+from benchmarks.training import avalanche
+from benchmarks.workloads import MLP
+
+STORED_RUNS = 10_000
+# The same steps and artifacts, with almost no training.
+BRIEFLY = ["--set", "training.epochs=1", "--set", "tasks.max_per_class=50", "--set", "alpha_sweep=[0.5]"]
+START_PREFECT = "from imm_flows.servers.embedded import prefect_server\nwith prefect_server(): pass"
+
+
+def _python(*arguments: str) -> str:
+    return subprocess.run([sys.executable, "-P", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+def _imm(*arguments: str) -> str:
+    return _python("-m", "imm_flows", *arguments)
+
+
+@contextmanager
+def _new_workspace() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, IMM_HOME=folder):
+        yield Path(folder)
+
+
+def _avalanche_epoch(device: torch.device, examples: int, l2: bool, drop: bool) -> float:
+    """Avalanche has neither transfer, so it gets ours: the penalty in its loss, and the hooks on its model."""
+    model, (inputs, labels) = MLP.model(device), MLP.data(examples, device)
+    penalty = imm.L2Transfer(model, 1e-3).value if l2 else None
+    with imm.drop_transfer(model, 0.5, inputs[:2]) if drop else nullcontext():
+        return seconds(avalanche(model, inputs, labels, 50, penalty))
+
+
+def study(device: torch.device, rounds: int) -> None:
+    with _new_workspace():
+        ours = seconds(partial(_imm, "run", "disjoint-mnist", "--seeds", "0", "--set", f"device={device}"))
+    # Each learner has ten epochs on each task. One epoch of each kind is timed.
+    kinds = [_avalanche_epoch(device, 27_500, l2, drop) for l2 in (False, True) for drop in (False, True)]
+    theirs = 10 * (len(kinds) * kinds[0] + sum(kinds))
+    print_table(
+        "One seed of disjoint-mnist on a new workspace, in seconds.",
+        ["`imm run`", "Avalanche's training alone", "ratio"],
+        [[f"{ours:.0f}", f"{theirs:.0f}", f"**{theirs / ours:.1f}×**"]],
+    )
+
+
+def _fill(database: Path) -> None:
+    """Copy the stored runs, under other ids and keys, until there are enough."""
+    with closing(sqlite3.connect(database)) as store, store:
+        (count,) = store.execute("SELECT count(*) FROM runs").fetchone()
+        store.execute("CREATE TEMP TABLE originals AS SELECT run_uuid FROM runs")
+        for copy in range(STORED_RUNS // count):
+            for table in ("runs", "tags", "params", "metrics", "latest_metrics"):
+                changed = {
+                    "run_uuid": f"'{copy:08x}' || substr(run_uuid, 9)",
+                    "start_time": f"start_time - {copy + 1}e6",
+                }
+                if table == "tags":
+                    changed["value"] = f"CASE key WHEN 'imm.key' THEN '{copy:08x}' || substr(value, 9) ELSE value END"
+                names = [column[1] for column in store.execute(f"PRAGMA table_info({table})")]
+                columns = ", ".join(changed.get(name, name) for name in names)
+                store.execute(f"INSERT INTO {table} SELECT {columns} FROM {table} WHERE run_uuid IN originals")
+
+
+def commands(device: torch.device, rounds: int) -> None:
+    def timed(*arguments: str) -> str:
+        return f"{median(seconds(partial(_python, *arguments)) for _ in range(rounds)):.2f}"
+
+    with _new_workspace() as home:
+        _imm("run", "disjoint-mnist", *BRIEFLY)
+        merge = _imm("runs", "--limit", "1").splitlines()[2].split()[0]
+        write = ("--out", str(home / "report.html"))
+        _imm("report", *write)
+        each = {
+            "`imm --help`": ("--help",),
+            "`imm runs`": ("runs",),
+            "`imm verify`": ("verify", merge),
+            "`imm run disjoint-mnist`, 5 seeds, all cached": ("run", "disjoint-mnist", *BRIEFLY),
+            "`imm report`, cached": ("report", *write),
+        }
+        rows = {name: [name, timed("-m", "imm_flows", *arguments)] for name, arguments in each.items()}
+        _fill(home / "mlflow.db")
+        for name, arguments in each.items():
+            rows[name].append(timed("-m", "imm_flows", *arguments))
+        floors = [["importing MLflow", timed("-c", "import imm_flows, mlflow"), ""]]
+        floors += [["starting and stopping Prefect", timed("-c", START_PREFECT), ""]]
+        print_table(
+            "Seconds.", ["command", "one study stored", f"{STORED_RUNS:,} runs stored"], [*floors, *rows.values()]
+        )

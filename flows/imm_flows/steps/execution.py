@@ -1,0 +1,53 @@
+"""Finding or computing one step, in whichever process runs its task."""
+
+import torch
+from prefect.runtime import flow_run
+
+from imm.errors import ImmError
+from imm.hardware import fast_products, keep_freed_memory
+from imm_flows.display import progress_bar
+from imm_flows.steps.step import Step
+from imm_flows.steps.work import Work
+from imm_flows.store.records import Record
+from imm_flows.store.store import Store
+from imm_flows.store.writer import RunWriter
+
+
+# Plain classes, since Prefect searches and copies the tuples, dataclasses and models that a task takes or returns.
+class Job:
+    def __init__(self, step: Step, key: str) -> None:
+        self.step, self.key, self.name = step, key, step.label or step.kind
+
+
+class Found:
+    def __init__(self, record: Record, *, cached: bool) -> None:
+        self.record, self.cached = record, cached
+
+
+class Executor:
+    """It runs one step at a time: threads would share torch's generator."""
+
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self.store, self.device = store, device
+        self._by_run: dict[str, Record] = {}
+
+    def __call__(self, job: Job) -> Found:
+        with self.store.reaching(), self.store.workspace.lock(job.key):
+            stored = self.store.find(job.key, job.step.experiment())
+            record = stored or self._compute(job.step, job.key, job.name)
+        self._by_run[record.ref.run_id] = record
+        return Found(record, cached=bool(stored))
+
+    def _compute(self, step: Step, key: str, name: str) -> Record:
+        keep_freed_memory()
+        with RunWriter(self.store, step.experiment(), name, step.kind, key) as run, progress_bar(name) as bar:
+            run.params |= step.params()
+            run.tags |= {"imm.device": self.device.type, "prefect.flow_run_id": str(flow_run.id)}
+            try:
+                with fast_products():
+                    values = step.compute(Work(self.store, run, self.device, bar, self._by_run))
+            except ImmError as error:
+                raise type(error)(f"{name}: {error}") from error
+            except torch.OutOfMemoryError as error:
+                raise ImmError(f"{name}: the GPU's memory is full. Lower training.batch_size.") from error
+            return run.finish(step.model_dump(mode="json"), values)

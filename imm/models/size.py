@@ -1,0 +1,44 @@
+"""Refusing a model that is too large to train here, before its weights fill the memory."""
+
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from imm.errors import ImmError
+
+# The weights, their gradients, Adam's two moments, an anchor and a snapshot.
+COPIES = 6
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def memory_limit() -> int:
+    """The least of the machine's memory, the container's and this process's address space."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limit for limit in limits if limit > 0)
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """Count parameters as they are made, which is before they are initialised and so take any memory."""
+    limit, total = memory_limit(), 0
+    sizes: dict[tuple[int, str], int] = {}
+
+    def count(module: nn.Module, name: str, parameter: Tensor) -> None:
+        nonlocal total
+        size = 0 if nn.parameter.is_lazy(parameter) else parameter.numel() * parameter.element_size()
+        total += size - sizes.get((id(module), name), 0)
+        sizes[id(module), name] = size
+        if COPIES * total > limit:
+            raise ImmError(
+                f"The model's weights take at least {total / 1e9:.1f} GB. Training needs {COPIES} times that, "
+                f"and the memory here is {limit / 1e9:.1f} GB."
+            )
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
