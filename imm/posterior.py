@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Size, Tensor
 
 from imm.errors import ImmError
 
@@ -19,20 +19,28 @@ GROUPS = ("mean", "fisher", "covariances", "moments", "variance")
 _INFER = ("<the last layer>",)
 
 
+class _InFile(NamedTuple):
+    path: Path
+    key: str
+    shape: Size
+
+
 class Tensors(Mapping[str, Tensor]):
     """Named tensors that a posterior owns. Those in files are read on each access and not kept."""
 
-    def __init__(self, items: Mapping[str, Tensor | tuple[Path, str]]) -> None:
+    def __init__(self, items: Mapping[str, Tensor | _InFile]) -> None:
         self._items = dict(items)
 
     def __getitem__(self, name: str) -> Tensor:
         item = self._items[name]
         if isinstance(item, Tensor):
             return item
-        path, key = item
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
+        with safe_open(item.path, "pt") as file:
+            tensor: Tensor = file.get_tensor(item.key)
         return tensor
+
+    def shape(self, name: str) -> Size:
+        return self._items[name].shape
 
     def __contains__(self, name: object) -> bool:
         return name in self._items
@@ -89,6 +97,11 @@ class Posterior:
             raise ImmError(f"Class names must differ, but they are {', '.join(self.classes)}.")
         put("head", _last_layer(self.mean, len(self.classes)) if self.head is _INFER else tuple(self.head))
 
+    def shape(self, group: str, name: str) -> Size:
+        """A tensor's shape, without reading it."""
+        tensors: Tensors = getattr(self, group)
+        return tensors.shape(name)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file. Equal posteriors give equal bytes."""
         tensors = {
@@ -110,14 +123,14 @@ class Posterior:
     @classmethod
     def load(cls, *paths: str | PathLike[str]) -> "Posterior":
         """Open a saved posterior lazily. Further files add to the first, and replace what it also holds."""
-        groups: dict[str, dict[str, tuple[Path, str]]] = {group: {} for group in GROUPS}
+        groups: dict[str, dict[str, _InFile]] = {group: {} for group in GROUPS}
         described: dict[str, Any] = {"head": ()}
         for path in (Path(path).absolute() for path in paths):
-            header, keys = _read_header(path)
+            header, shapes = _read_header(path)
             described |= {name: value for name, value in header.items() if value}
-            for key in keys:
+            for key, shape in shapes.items():
                 group, name = key.split("/", 1)
-                groups[group][name] = (path, key)
+                groups[group][name] = _InFile(path, key, shape)
         for alias, name in described.get("tied", {}).items():
             if name in groups["mean"]:
                 groups["mean"][alias] = groups["mean"][name]
@@ -136,10 +149,11 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, st
         partial.unlink(missing_ok=True)
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], list[str]]:
+def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Size]]:
     try:
         with safe_open(path, "pt") as file:
             metadata, keys = file.metadata() or {}, file.keys()
+            shapes = {key: Size(file.get_slice(key).get_shape()) for key in keys}
     except (OSError, SafetensorError) as error:
         raise ImmError(f"Cannot read {path} as a posterior: {error}") from error
     if "imm" not in metadata:
@@ -147,7 +161,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], list[str]]:
     header = json.loads(metadata["imm"])
     if (version := header.pop("format")) > FORMAT_VERSION:
         raise ImmError(f"{path} has format {version}, and this imm reads up to {FORMAT_VERSION}. Upgrade imm.")
-    return header, keys
+    return header, shapes
 
 
 def _tied_names(state: Mapping[str, Tensor]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -27,24 +28,26 @@ class Term:
 
     @cached_property
     def mean(self) -> Tensor:
-        return self._aligned(self.posterior.mean[self.name])
+        return self.stored("mean").double()
 
     @cached_property
     def fisher(self) -> Tensor:
-        if self.name not in self.posterior.fisher:
-            return torch.zeros_like(self.mean)
-        return self._aligned(self.posterior.fisher[self.name])
+        return self.stored("fisher").double()
 
     def change(self, start: Tensor) -> Tensor:
         """The task vector: how far this task moved from `start`."""
         return (self.mean - start) * (self.alpha > 0)
 
-    def _aligned(self, tensor: Tensor) -> Tensor:
+    def stored(self, group: Literal["mean", "fisher"]) -> Tensor:
+        """In the type that it was stored in. A Fisher that is not there is zero."""
+        if group == "fisher" and self.name not in self.posterior.fisher:
+            return torch.zeros_like(self.stored("mean"))
+        tensor: Tensor = getattr(self.posterior, group)[self.name]
         if self.classes is None:
-            return tensor.double()
+            return tensor
         position = {name: row for row, name in enumerate(self.posterior.classes)}
         padded = torch.cat([tensor, tensor.new_zeros(1, *tensor.shape[1:])])
-        return padded[[position.get(name, -1) for name in self.classes]].double()
+        return padded[[position.get(name, -1) for name in self.classes]]
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ class Terms:
     def is_head(self) -> bool:
         return self.name in self.posteriors[-1].head
 
+    @property
+    def shape(self) -> torch.Size:
+        last = self.posteriors[-1].shape("mean", self.name)
+        return torch.Size([len(self.classes), *last[1:]]) if self.is_head else last
+
     def __iter__(self) -> Iterator[Term]:
         for posterior, alpha in zip(self.posteriors, self._weights, strict=True):
             yield Term(posterior, self.name, alpha, self.classes if self.is_head else None)
@@ -85,14 +93,14 @@ class Terms:
         weights = alpha[:, None] * has
         # A class whose tasks all have α = 0 still needs a row.
         weights = torch.where(weights.sum(0) > 0, weights, has)
-        trailing = (1,) * (self.posteriors[-1].mean[self.name].ndim - 1)
+        trailing = (1,) * (len(self.shape) - 1)
         return (weights / weights.sum(0).clamp_min(1e-300)).reshape(*weights.shape, *trailing)
 
     def check_shapes(self) -> None:
         first: torch.Size | None = None
         for number, posterior in enumerate(self.posteriors, 1):
-            shape = posterior.mean[self.name].shape
-            if self.name in posterior.fisher and (other := posterior.fisher[self.name].shape) != shape:
+            shape = posterior.shape("mean", self.name)
+            if self.name in posterior.fisher and (other := posterior.shape("fisher", self.name)) != shape:
                 raise ImmError(
                     f"'{self.name}' in posterior {number} has shape {list(shape)}, but its Fisher has {list(other)}."
                 )

@@ -40,7 +40,12 @@ class Scenario:
     before: Path
     """The workspace as the command finds it."""
     seconds: float
+    new_runs: int
     weights: object
+
+
+def runs_in(home):
+    return query(home / "mlflow.db", "SELECT count(*) FROM runs")[0][0]
 
 
 def weights_after(command, folder):
@@ -66,9 +71,8 @@ def scenarios(tmp_path_factory, blank_home, prefect_url):
         before = shutil.copytree(home, folder / f"before-{len(list(folder.iterdir()))}")
         command, started = Command(arguments, warm=True), time.monotonic()
         assert command.wait() == 0, command.output
-        found[arguments[0]] = Scenario(
-            arguments, before, time.monotonic() - started, weights_after(arguments[0], folder)
-        )
+        seconds, new_runs = time.monotonic() - started, runs_in(home) - runs_in(before)
+        found[arguments[0]] = Scenario(arguments, before, seconds, new_runs, weights_after(arguments[0], folder))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IMM_HOME", str(home))
@@ -130,8 +134,13 @@ def test_the_same_command_finishes_alike_or_says_what_is_gone(seed, scenarios, p
         disturbed = Command(scenario.arguments, warm=warm)
         if fault in LOSSES and name == "run":
             disturbed.wait()
+        elif warm:
+            # Counting runs spreads the moments over the work, however busy the machine is.
+            wanted = runs_in(scenario.before) + chance.randrange(scenario.new_runs)
+            eventually(lambda: runs_in(home) >= wanted)
+            time.sleep(chance.uniform(0.05, 0.05 + min(0.5, scenario.seconds / scenario.new_runs)))
         else:
-            time.sleep(chance.uniform(0.05, scenario.seconds) if warm else chance.uniform(0.5, 15))
+            time.sleep(chance.uniform(0.5, 15))
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
             if fault == "full disk":
                 # No file may grow past this size, for any user and on any file system.

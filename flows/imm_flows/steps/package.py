@@ -4,6 +4,7 @@ import ast
 import json
 import shutil
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -43,7 +44,8 @@ class Package(Step):
 
     def compute(self, work: Work) -> Values:
         posterior = work.load(self.weights)
-        with tempfile.TemporaryDirectory(prefix="imm-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="imm-") as scratch, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept
             data = Path(scratch) / "imm"
             (data / served.SOURCE).mkdir(parents=True)
             moments = posterior.moments if is_quadratic(posterior) else {}

@@ -80,9 +80,10 @@ class Store:
             yield
         except (MlflowException, RequestException, OperationalError) as error:
             where = without_credentials(self.uri)
-            if isinstance(error, MlflowException) and "API request to" not in str(error):
+            database = next((one for one in (error, error.__cause__) if isinstance(one, OperationalError)), None)
+            if not database and isinstance(error, MlflowException) and "API request to" not in str(error):
                 raise ImmError(f"MLflow at {where} refused: {without_credentials(str(error))[:300]}") from None
-            cause = without_credentials(str(getattr(error, "orig", None) or error)).splitlines()[0]
+            cause = without_credentials(str(database.orig if database else error)).splitlines()[0]
             cause = "it does not answer" if "Max retries" in cause else cause[:200]
             raise UnreachableError(f"Cannot use the MLflow store at {where}: {cause}.") from None
 

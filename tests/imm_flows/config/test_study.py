@@ -4,7 +4,9 @@ from hypothesis import strategies as st
 
 from imm import ImmError
 from imm_flows.config.files import _keys, validated, with_value
+from imm_flows.config.model import Model
 from imm_flows.config.presets import PRESETS
+from imm_flows.config.project import Project, read_project
 from imm_flows.config.study import Study
 from imm_flows.config.sweeps import read_study
 
@@ -89,3 +91,30 @@ def test_any_value_gives_a_study_or_a_clear_error(key, value):
         assert str(error).startswith("digits.yaml: ")
     else:
         assert study.tasks.count >= 1
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from([*_keys(Project), *(f"model.{key}" for key in _keys(Model))]), VALUES)
+def test_any_value_gives_a_project_or_a_clear_error(key, value):
+    try:
+        project = validated(Project, with_value({"name": "any", "inbox": "in"}, key, value), PRESETS["project"])
+    except ImmError as error:
+        assert str(error).startswith("project.yaml: ")
+    else:
+        assert len(project.judging) == 64
+
+
+@pytest.mark.parametrize(("read", "preset"), [(read_study, "digits"), (read_project, "project")])
+@settings(max_examples=100, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(
+    place=st.integers(0, 1000),
+    cut=st.integers(0, 30),
+    added=st.binary(max_size=4) | st.text("[]{}:,&*!|>-\n ").map(str.encode),
+)
+def test_any_damage_to_a_file_gives_settings_or_a_clear_error(read, preset, tmp_path, place, cut, added):
+    content = PRESETS[preset].read_bytes()
+    (tmp_path / "mine.yaml").write_bytes(content[:place] + added + content[place + cut :])
+    try:
+        assert read(tmp_path / "mine.yaml")
+    except ImmError as error:
+        assert "mine.yaml" in str(error)
