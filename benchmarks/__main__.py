@@ -7,14 +7,15 @@ from importlib.util import find_spec
 import torch
 
 from benchmarks.fisher import fisher
-from benchmarks.library import calls, merging
+from benchmarks.library import calls
+from benchmarks.merging import merging
 from benchmarks.product import commands, study
 from benchmarks.timing import product_rate
 from benchmarks.training import training, transfer
 from imm.hardware import pick_device, pick_precision
 
 PARTS = {part.__name__: part for part in (training, transfer, fisher, merging, calls, commands, study)}
-NEEDS = {"commands": ("prefect", "mlflow"), "study": ("prefect", "mlflow", "avalanche")}
+NEEDS = {"merging": ("mlflow",), "commands": ("prefect", "mlflow"), "study": ("prefect", "mlflow", "avalanche")}
 
 
 def main() -> None:

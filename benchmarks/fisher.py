@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from statistics import median
@@ -16,9 +17,9 @@ from imm.hardware import pick_precision
 
 Batches = Sequence[tuple[Tensor, Tensor]]
 # Each network with the examples in a round, and the batch sizes that each peer tries.
-CASES = ((MLP, 16_384, (128, 512, 2048)), (CNN, 128, (4, 16, 64)), (RESNET, 16, (4, 16)))
-# Ours has a cost for each call, which real uses spread over hundreds of examples.
-LEAST_EXAMPLES = 256
+SMALL_RESNET = replace(RESNET, shape=(3, 32, 32))  # the peers take minutes on larger images
+CASES = ((MLP, 16_384, (128, 512, 2048)), (CNN, 128, (4, 16, 64)), (SMALL_RESNET, 32, (4, 16, 32)))
+MORE_ON_A_GPU = 8
 
 
 def backpack(model: nn.Module, batches: Batches) -> float:
@@ -98,15 +99,17 @@ def _at_its_best(peer: Callable[..., float], model: nn.Module, tries: Sequence[B
 
 def _rows(device: torch.device, rounds: int) -> Iterator[list[str]]:
     for workload, count, sizes in CASES:
-        counts = dict.fromkeys(("default", "float32"), max(count, LEAST_EXAMPLES))
-        own = [workload.data(counts["default"], device)]
+        if device.type != "cpu":
+            count, sizes = MORE_ON_A_GPU * count, [MORE_ON_A_GPU * size for size in sizes]
+        counts = dict.fromkeys(("default", "float32"), count)
+        own = [workload.data(count, device)]
         contestants: dict[str, Work] = {
             "default": partial(ours, workload.model(device), own, pick_precision("auto", device)),
             "float32": partial(ours, workload.model(device), own, "float32"),
         }
         for name, (module, peer) in PEERS.items():
-            # Whole gradients of each example are too slow and too large for more.
-            counts[name] = min(count, 32) if peer is per_example else count
+            # Whole gradients of each example are too slow for more, and this has no cost for each call.
+            counts[name] = 16 if peer is per_example else count
             data = [tensor[: counts[name]] for tensor in own[0]]
             tries = [_cut(*data, size) for size in ((4, 16) if peer is per_example else sizes)]
             try:

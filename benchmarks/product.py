@@ -15,13 +15,16 @@ from unittest.mock import patch
 import torch
 
 import imm
-from benchmarks.timing import print_table, seconds
+from benchmarks.timing import in_turn, print_table, seconds
 from benchmarks.training import avalanche
 from benchmarks.workloads import MLP
 
 STORED_RUNS = 10_000
 # The same steps and artifacts, with almost no training.
-BRIEFLY = ["--set", "training.epochs=1", "--set", "tasks.max_per_class=50", "--set", "alpha_sweep=[0.5]"]
+BRIEFLY = [
+    f"--set={change}"
+    for change in ("training.epochs=1", "training.batch_size=1000", "statistics.examples=10", "alpha_sweep=[0.5]")
+]
 START_PREFECT = "from imm_flows.servers.embedded import prefect_server\nwith prefect_server(): pass"
 
 
@@ -34,7 +37,7 @@ def _imm(*arguments: str) -> str:
 
 
 @contextmanager
-def _new_workspace() -> Iterator[Path]:
+def new_workspace() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, IMM_HOME=folder):
         yield Path(folder)
 
@@ -44,18 +47,18 @@ def _avalanche_epoch(device: torch.device, examples: int, l2: bool, drop: bool) 
     model, (inputs, labels) = MLP.model(device), MLP.data(examples, device)
     penalty = imm.L2Transfer(model, 1e-3).value if l2 else None
     with imm.drop_transfer(model, 0.5, inputs[:2]) if drop else nullcontext():
-        return seconds(avalanche(model, inputs, labels, 50, penalty))
+        return median(in_turn({"": avalanche(model, inputs, labels, 50, penalty)}, 3)[""])
 
 
 def study(device: torch.device, rounds: int) -> None:
-    with _new_workspace():
+    with new_workspace():
         ours = seconds(partial(_imm, "run", "disjoint-mnist", "--seeds", "0", "--set", f"device={device}"))
-    # Each learner has ten epochs on each task. One epoch of each kind is timed.
-    kinds = [_avalanche_epoch(device, 27_500, l2, drop) for l2 in (False, True) for drop in (False, True)]
+    # Each learner has ten epochs of 27,500 examples on each of two tasks. A fifth of an epoch is timed.
+    kinds = [5 * _avalanche_epoch(device, 5_500, l2, drop) for l2 in (False, True) for drop in (False, True)]
     theirs = 10 * (len(kinds) * kinds[0] + sum(kinds))
     print_table(
         "One seed of disjoint-mnist on a new workspace, in seconds.",
-        ["`imm run`", "Avalanche's training alone", "ratio"],
+        ["`imm run`", "Avalanche's training alone, extrapolated", "ratio"],
         [[f"{ours:.0f}", f"{theirs:.0f}", f"**{theirs / ours:.1f}×**"]],
     )
 
@@ -82,7 +85,7 @@ def commands(device: torch.device, rounds: int) -> None:
     def timed(*arguments: str) -> str:
         return f"{median(seconds(partial(_python, *arguments)) for _ in range(rounds)):.2f}"
 
-    with _new_workspace() as home:
+    with new_workspace() as home:
         _imm("run", "disjoint-mnist", *BRIEFLY)
         merge = _imm("runs", "--limit", "1").splitlines()[2].split()[0]
         write = ("--out", str(home / "report.html"))

@@ -56,7 +56,9 @@ def train(
     autocast = torch.autocast(device.type, torch.bfloat16, pick_precision(settings.precision, device) == "bfloat16")
     steps_in_epoch = math.ceil(len(examples) / settings.batch_size)
     steps = settings.epochs * steps_in_epoch
-    saved = EpochCheckpoint(checkpoint, model, optimizer) if checkpoint else None
+    saved = None
+    if checkpoint:
+        saved = EpochCheckpoint(checkpoint, model, optimizer, repr((settings, seed, device.type, examples.digest)))
     recent: list[torch.Tensor] = []
 
     def rehearse() -> None:

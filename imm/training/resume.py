@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from imm.data.stores import sha256
 from imm.posterior import write_tensors
 
 # An epoch's end is skipped if the last checkpoint is younger than this.
@@ -15,21 +16,25 @@ SECONDS_BETWEEN = 20.0
 
 
 class EpochCheckpoint:
-    """The file must belong to one training: the same start, data, settings and seed."""
+    """Make it before training. A file from other starting weights or another `recipe` is ignored."""
 
-    def __init__(self, path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: str) -> None:
         self._path, self._model, self._optimizer = path, model, optimizer
         self._optimised: list[Tensor] = [one for group in optimizer.param_groups for one in group["params"]]
+        self._training = sha256(recipe, *self._tensors())
         self._saved = time.monotonic()
 
     def load(self) -> int:
-        """Restore the model and the optimiser, and return the epochs done: 0 without a readable file."""
+        """Restore the model and the optimiser, and return the epochs done: 0 without a whole file of this training."""
         try:
             with safe_open(self._path, "pt") as file:
-                header = json.loads(file.metadata()["imm.epoch"])
+                digest, _, described = (file.metadata() or {}).get("imm.epoch", "").partition(" ")
                 saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError):
             return 0
+        if digest != sha256(self._training, described, saved):
+            return 0
+        header = json.loads(described)
         for number, tensor in enumerate(self._tensors()):
             tensor.detach().copy_(saved.pop(str(number)))
         for name, value in saved.items():
@@ -48,12 +53,10 @@ class EpochCheckpoint:
             state = self._optimizer.state.get(owner, {})
             tensors |= {f"{number}/{key}": value for key, value in state.items() if value is not None}
         groups = [{key: group[key] for key in group.keys() - {"params"}} for group in self._optimizer.param_groups]
+        described = json.dumps({"epochs": epochs, "groups": groups})
+        copies = {name: one.detach().clone(memory_format=torch.contiguous_format) for name, one in tensors.items()}
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        write_tensors(
-            {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()},
-            self._path,
-            {"imm.epoch": json.dumps({"epochs": epochs, "groups": groups})},
-        )
+        write_tensors(copies, self._path, {"imm.epoch": f"{sha256(self._training, described, copies)} {described}"})
         self._saved = time.monotonic()
 
     def _tensors(self) -> list[Tensor]:

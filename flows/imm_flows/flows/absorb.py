@@ -8,7 +8,6 @@ from mlflow.exceptions import MlflowException
 
 from imm.errors import ImmError
 from imm.evaluation.gate import Check
-from imm.hardware import pick_precision
 from imm.seeds import derive_seed
 from imm.training.loop import DivergedError
 from imm_flows.config.model import Model
@@ -82,7 +81,7 @@ class Absorption:
                 seed=project.seed,
             )
             start = (self.run(step).ref,)
-        training = replace(project.training, precision=pick_precision(project.training.precision, self.run.device))
+        training = replace(project.training, precision=self.run.precision(project.training.precision))
         stage = AutoStage(self.run, network, training, project.auto)
         try:
             candidate = stage(

@@ -103,7 +103,7 @@ class Rows:
         ]
 
         def validation_accuracy(candidate: Study) -> float:
-            stages = Stages(self.run, candidate, self.setting, self.learner, self.seed)
+            stages = Stages(self.run, candidate, self.setting, self.learner, self.seed, candidate=True)
             try:
                 weights, _ = self._model(stages, merge, self.last, tuned=True)
             except DivergedError:

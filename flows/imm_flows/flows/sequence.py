@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from imm.hardware import Precision, pick_precision
+from imm.hardware import Precision
 from imm.merging.alpha import Alpha, mixing_weights
 from imm.merging.methods import METHODS
 from imm.seeds import derive_seed
@@ -28,9 +28,13 @@ STATISTICS = ("fisher", "covariances")
 class Stages:
     """The steps of one learner and seed. Asking for a step twice runs it once."""
 
-    def __init__(self, run: Runner, study: Study, setting: Setting, learner: str, seed: int) -> None:
+    def __init__(
+        self, run: Runner, study: Study, setting: Setting, learner: str, seed: int, *, candidate: bool = False
+    ) -> None:
+        """A `candidate` of tuning may lose, so nothing is measured for it ahead of need."""
+        self._candidate = candidate
         self.run, self.study, self.setting, self.learner, self.seed = run, study, setting, learner, seed
-        self.precision: Precision = pick_precision(study.training.precision, run.device)
+        self.precision: Precision = run.precision(study.training.precision)
         self.own_softmax = setting.task_identity or study.model.softmax == "own"
         self._weights: list[Source] = []
         self._folds: dict[tuple[str, int], Source] = {}
@@ -88,7 +92,7 @@ class Stages:
                 trained.append(previous)
             else:
                 trained.append(self.train(previous, [task], earlier))
-            for statistic in STATISTICS if self.stores_statistics else ():
+            for statistic in STATISTICS if self.stores_statistics and not self._candidate else ():
                 self.run.ahead(self._statistic(statistic, trained[-1], task, self._softmax(task)))
             if needs and split is not self.setting.train[-1]:
                 earlier.append(self.posterior(trained[-1], task, needs))

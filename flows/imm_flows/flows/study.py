@@ -13,7 +13,7 @@ from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.flows.rows import Rows
 from imm_flows.flows.setting import Setting
 from imm_flows.results.frames import headline, latest_study_run, results_frame, summary
-from imm_flows.servers.links import default_server, experiment_page
+from imm_flows.servers.links import default_server, experiment_page, save_view
 from imm_flows.steps.pool import runner_for
 from imm_flows.steps.result import Result, StudyRun
 from imm_flows.store.records import LATEST_TAG, STEPS_EXPERIMENT
@@ -51,6 +51,7 @@ def run_study(
             latest = run(StudyRun(label=label, study=first.name, results=tuple(results.values()), steps=tuple(steps)))
         stamp = f"{datetime.now(UTC).isoformat()} {latest.ref.run_id}"
         store.client.set_experiment_tag(store.experiment(first.name), LATEST_TAG, stamp)
+        save_view(store, store.experiment(first.name))
         frame = results_frame(store, first.name, list(results))
         page = experiment_page(default_server(), store.experiment(first.name))
     frame.attrs = {"computed": run.counts(cached=False), "cached": run.counts(cached=True)}

@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 MARKERS = "os^Dv"
 MOST_ANNOTATED = 10
+LEAST_IN_BIN = 10
 Named = Mapping[str, Any]
 
 
@@ -101,6 +102,10 @@ def trade_off(sweeps: Mapping[str, tuple[Sequence[float], Any]]) -> Figure:
     panel = figure.subplots()
     for (name, (_, accuracy)), style in zip(sweeps.items(), _styles(), strict=False):
         panel.plot(100 * accuracy[:, :-1].mean(1), 100 * accuracy[:, -1], label=name, **style)
+    # The curves differ only near their corner, and far from it one task is lost anyway.
+    corners = [100 * np.minimum(one[:, :-1].mean(1), one[:, -1]).max() for _, one in sweeps.values()]
+    shown = (max(0, min(corners) - 2 * (101 - min(corners))), 100.5)
+    panel.set(xlim=shown, ylim=shown)
     panel.set(xlabel="validation accuracy on the earlier tasks, %", ylabel="on the last task, %")
     figure.legend(frameon=False, loc="outside right upper")
     return figure
@@ -119,9 +124,9 @@ def loss_planes(planes: Named) -> Figure:
             panel.annotate(name, (x, y), (6, 5), textcoords="offset points", bbox=box)
         for (name, (x, y, own)), marker, colour in zip(plane["merges"].items(), cycle("s^DvP"), cycle(COLOURS[3:6])):
             panel.plot(x, y, marker, color=colour, label=f"{name}: {own:.2f}", **outline)
-        panel.legend(loc="upper right", framealpha=0.85)
+        panel.legend(loc="upper left", framealpha=0.85)
     figure.colorbar(
-        filled, ax=panels, label="mean loss of both tasks", format="%.2g", ticks=levels[::3]
+        filled, ax=panels, label="mean loss of both tasks", format="%.3g", ticks=levels[::3]
     ).minorticks_off()
     return figure
 
@@ -146,7 +151,8 @@ def reliability(merges: Named) -> Figure:
         panel.plot([0, 1], [0, 1], ":", color="grey")
         names = {"mean": "mean", "sampled": f"draws, τ = {found['prior']:g}"}
         for (key, name), style in zip(names.items(), _styles(), strict=False):
-            confidence, accuracy, _ = zip(*found[key]["curve"], strict=True)
+            least = min(LEAST_IN_BIN, max(count for *_, count in found[key]["curve"]))
+            confidence, accuracy, _ = zip(*(one for one in found[key]["curve"] if one[2] >= least), strict=True)
             panel.plot(confidence, accuracy, label=f"{name}: ECE {100 * found[key]['error']:.1f}%", **style)
         panel.legend(frameon=False, loc="lower right")
     return figure

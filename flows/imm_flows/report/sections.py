@@ -114,7 +114,7 @@ def explanations(analyses: Analyses, reasons: Mapping[str, str]) -> Iterator[Sec
         "Calibration",
         "Accuracy against confidence on test examples, for the first seed: of the merged mean, and of the average "
         "of networks drawn from the merged posterior. Its prior precision τ is chosen on validation data. "
-        "ECE is the expected calibration error.",
+        "ECE is the expected calibration error. Bins with under ten examples are not drawn.",
         [figures.reliability(merges)] if merges else [],
         missing=reasons.get("reliability", ""),
     )

@@ -58,7 +58,8 @@ def results_frame(store: Store, study: str, run_ids: Sequence[str]) -> pd.DataFr
 def describe(run: Run) -> dict[str, Any]:
     params = run.data.params
     return {
-        **{name: params.get(name, "") for name in ("study", "learner", "merge", "variant", "scenario", "alpha")},
+        **{name: params.get(name, "") for name in ("study", "learner", "merge", "variant", "scenario")},
+        "alpha": params.get("merge.alpha", ""),
         "seed": int(params["seed"]) if "seed" in params else None,
         "tuned": params["tuned"] == "True",
         "run_id": run.info.run_id,

@@ -86,8 +86,9 @@ def mlflow_server(port: int = 0) -> Iterator[Server]:
     workspace = Workspace.current()
     store = os.environ.get("MLFLOW_TRACKING_URI") or workspace.tracking_uri()
     arguments = ["-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    arguments += ["--backend-store-uri", store, "--no-serve-artifacts"]
-    arguments += ["--default-artifact-root", workspace.artifacts.as_uri()]
-    with Server("MLflow", arguments, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, port) as server:
+    arguments += ["--no-serve-artifacts", "--default-artifact-root", workspace.artifacts.as_uri()]
+    # The address may hold a password, so it stays out of the process list.
+    environment = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with Server("MLflow", arguments, environment, port) as server:
         server.wait_until_healthy("/health")
         yield server

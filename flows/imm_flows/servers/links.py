@@ -1,5 +1,6 @@
 """Addresses in the MLflow UI."""
 
+import json
 import os
 
 from imm_flows.results.frames import latest_study
@@ -8,6 +9,10 @@ from imm_flows.store.store import Store
 
 # The UI otherwise opens on its view for language models, which shows no runs.
 _TRAINING_VIEW = "workflowType=machine_learning"
+# Its default table has no metric or parameter, so each study gets a saved view.
+_VIEW = "results"
+_COLUMNS = ["metrics.`accuracy`", "metrics.`forgetting`", "params.`learner`", "params.`merge`", "params.`tuned`"]
+_COLUMNS += ["params.`variant`", "params.`seed`"]
 
 
 def team_server() -> str | None:
@@ -20,7 +25,12 @@ def default_server() -> str:
 
 
 def experiment_page(server: str, experiment_id: str) -> str:
-    return f"{server}/#/experiments/{experiment_id}/runs?{_TRAINING_VIEW}"
+    return f"{server}/#/experiments/{experiment_id}/runs?{_TRAINING_VIEW}&viewStateShareKey={_VIEW}"
+
+
+def save_view(store: Store, experiment_id: str) -> None:
+    view = {"selectedColumns": _COLUMNS, "orderByKey": "metrics.`accuracy`", "orderByAsc": False}
+    store.client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
 
 
 def results_page(server: str) -> str:

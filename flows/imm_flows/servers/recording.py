@@ -46,13 +46,17 @@ def registered_flow() -> Iterator[None]:
                 _mark_crashed(other.name)
                 other.unlink()
             marker.touch()
+        interrupted = False
         try:
             yield
-        except Exception:
-            marker.unlink()
+        except BaseException as error:
+            interrupted = not isinstance(error, Exception)
             raise
-        # After an interrupt the marker stays, since Prefect may not have heard of it.
-        marker.unlink()
+        finally:
+            # After an interrupt the marker stays, since Prefect may not have heard of it.
+            if not interrupted:
+                with workspace.lock("flows"):
+                    marker.unlink()
 
 
 def _mark_crashed(flow_run_id: str) -> None:

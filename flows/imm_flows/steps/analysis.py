@@ -34,10 +34,12 @@ class Overlap(Step):
 
     def compute(self, work: Work) -> Values:
         fishers = [work.load(source).fisher for source in self.inputs]
-        layers = [name.rpartition(".")[0] or name for name in fishers[0]]
+        # A file sorts its tensors by name, and the Fisher's record has them in the model's order.
+        ordered = [name for ref in self.inputs[0] for name in work.record(ref).values.get("mass", ())]
+        layers = [name.rpartition(".")[0] or name for name in ordered]
         mass = [dict.fromkeys(layers, 0.0) for _ in fishers]
         for by_layer, fisher in zip(mass, fishers, strict=True):
-            for layer, name in zip(layers, fishers[0], strict=True):
+            for layer, name in zip(layers, ordered, strict=True):
                 by_layer[layer] += fisher[name].sum().item()
         overlap = [[fisher_overlap(one, other) for other in fishers[: row + 1]] for row, one in enumerate(fishers)]
         return {"mass": mass, "overlap": overlap}

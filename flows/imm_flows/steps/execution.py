@@ -8,7 +8,7 @@ from imm.hardware import fast_products, keep_freed_memory
 from imm_flows.display import progress_bar
 from imm_flows.steps.step import Step
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Record
+from imm_flows.store.records import FLOW_TAG, Record
 from imm_flows.store.store import Store
 from imm_flows.store.writer import RunWriter
 
@@ -43,6 +43,7 @@ class Executor:
         with RunWriter(self.store, step.experiment(), name, step.kind, key) as run, progress_bar(name) as bar:
             run.params |= step.params()
             run.tags |= {"imm.device": self.device.type, "prefect.flow_run_id": str(flow_run.id)}
+            run.tags[FLOW_TAG] = str(flow_run.flow_name)
             try:
                 with fast_products():
                     values = step.compute(Work(self.store, run, self.device, bar, self._by_run))

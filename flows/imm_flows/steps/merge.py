@@ -1,8 +1,12 @@
 """A merge of stored posteriors. It reads no data and runs no model code."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
+
+import torch
 
 from imm.merging.merge import RELATIVE_EPSILON, merge
 from imm.merging.methods import METHODS
@@ -51,8 +55,10 @@ class Merge(Derived):
         return (__name__, METHODS[self.method].rule.__module__)
 
     def derive(self, store: Store) -> Posterior:
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # checking the digests takes as long as merging
+            inputs = list(threads.map(partial(open_posterior, store), self.inputs))
         merged = merge(
-            [open_posterior(store, source) for source in self.inputs],
+            inputs,
             self.method,
             self.alpha,
             epsilon=self.relative_epsilon,

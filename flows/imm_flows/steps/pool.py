@@ -19,11 +19,12 @@ from prefect.futures import PrefectFuture
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
 from imm.errors import ImmError
+from imm.hardware import Precision
 from imm_flows.display import progress_bar
 from imm_flows.servers.process import HOST
 from imm_flows.servers.recording import latest_task_run, wait_until_recorded
 from imm_flows.steps.execution import Found, Job
-from imm_flows.steps.runner import Item, Runner
+from imm_flows.steps.runner import Item, Runner, native_precision
 from imm_flows.steps.step import Step
 from imm_flows.steps.worker import find_or_compute, start_local_worker
 from imm_flows.store.records import without_credentials
@@ -32,6 +33,7 @@ from imm_flows.store.store import Store
 # These threads only submit steps and wait for them.
 MOST_STRANDS = 128
 CONNECT_SECONDS = 10
+WORKER_SECONDS = 300
 
 
 class PoolRunner(Runner):
@@ -41,9 +43,10 @@ class PoolRunner(Runner):
         device: str,
         workers: TaskRunner[Any],
         placing: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        native: Precision | None = None,
     ) -> None:
-        super().__init__(store, device)
-        self._workers, self._placing, self._asked_device = workers, placing, device
+        super().__init__(store, device, native)
+        self._workers, self._placing = workers, placing
         self._futures: dict[str, PrefectFuture[Any]] = {}
         self._submitting = threading.Lock()
 
@@ -53,7 +56,7 @@ class PoolRunner(Runner):
     def _submit(self, job: Job) -> PrefectFuture[Any]:
         with self._submitting, self._placing():
             if job.key not in self._futures:
-                given = {"job": job, "tracking_uri": without_credentials(self.store.uri), "device": self._asked_device}
+                given = {"job": job, "tracking_uri": without_credentials(self.store.uri), "device": self._device}
                 self._futures[job.key] = self._workers.submit(self._task(job.step.kind, find_or_compute), given)
             return self._futures[job.key]
 
@@ -145,8 +148,10 @@ def _on_dask(store: Store, device: str, address: str, workers: int, threads: int
         else:
             pool = stack.enter_context(DaskTaskRunner(address=address, client_kwargs={"timeout": CONNECT_SECONDS}))
         try:
+            pool.client.wait_for_workers(1, timeout=WORKER_SECONDS)
             described = pool.client.scheduler_info(n_workers=-1)["workers"].values()
         except (OSError, ValueError) as error:
             raise ImmError(f"Cannot use the Dask scheduler at {without_credentials(address)}: {error}") from error
-        has_gpus = any("GPU" in worker["resources"] for worker in described)
-        yield PoolRunner(store, device, pool, partial(dask.annotate, resources={"GPU": 1}) if has_gpus else nullcontext)
+        resources = {"GPU": 1} if any("GPU" in worker["resources"] for worker in described) else {}
+        native = pool.client.submit(native_precision, device, resources=resources, pure=False).result()
+        yield PoolRunner(store, device, pool, partial(dask.annotate, resources=resources), native)

@@ -60,7 +60,9 @@ class Result(Pointer):
     def params(self) -> Mapping[str, object]:
         named = self.model_dump(include={"study", "learner", "merge", "tuned", "variant", "seed", "scenario"})
         alpha = ", ".join(f"{weight:.3g}" for weight in self.alpha)
-        shown = {**named, "alpha": alpha, "tasks": len(self.test), **self.settings}
+        # MLflow's comparison plots the first parameters that differ, by name, so these sort after learner and merge.
+        settings = {f"settings.{name}": value for name, value in self.settings.items()}
+        shown = {**named, "merge.alpha": alpha, "tasks": len(self.test), **settings}
         return {name: value for name, value in shown.items() if value not in ("", None)}
 
     def named(self) -> "Result":
@@ -68,10 +70,15 @@ class Result(Pointer):
         return self.model_copy(update={"label": row_name(self.learner, self.merge, self.tuned, self.variant) + seed})
 
     def compute(self, work: Work) -> Values:
+        # Accuracy comes first, since MLflow's comparison plots the first metric.
+        values = self._log_accuracy(work)
         steps = [work.record(ref) for ref in self.steps]
         work.run.metric("seconds", sum(step.seconds for step in steps if step.ref.kind != "evaluate"))
         work.run.metric("stored_bytes", sum(step.size for step in steps))
         work.link(self.steps)
+        return values
+
+    def _log_accuracy(self, work: Work) -> Values:
         evaluations = [work.record(ref).values for ref in self.evaluations]
         if not evaluations:
             return {}

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
@@ -12,7 +12,7 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import task_run
 from prefect.states import Completed
 
-from imm.hardware import pick_device
+from imm.hardware import Precision, pick_device, pick_precision
 from imm_flows.display import console
 from imm_flows.servers.recording import latest_task_run
 from imm_flows.steps.execution import Executor, Found, Job
@@ -29,10 +29,11 @@ Item = TypeVar("Item")
 class Runner:
     """Runs each distinct step of one flow run once, in this process."""
 
-    def __init__(self, store: Store, device: str = "auto") -> None:
-        self.store, self.device = store, pick_device(device)
+    def __init__(self, store: Store, device: str = "auto", native: Precision | None = None) -> None:
+        """`native` is the fastest precision where the steps run, if that is not this machine."""
+        self.store, self._device, self._native = store, device, native or native_precision(device)
         self.found: dict[str, Found] = {}
-        self._execute = Executor(store, self.device)
+        self._execute: Executor | None = None
         self._tasks: dict[str, Task[..., Any]] = {}
         self._thread = threading.local()
 
@@ -44,6 +45,9 @@ class Runner:
                 _announce(found.record)
         record = vars(self._thread).setdefault("trail", {})[key] = self.found[key].record
         return record
+
+    def precision(self, asked: Precision | Literal["auto"]) -> Precision:
+        return self._native if asked == "auto" else asked
 
     def ahead(self, step: Step) -> None:
         """Say that the step will be asked for, so that an idle worker can begin it."""
@@ -64,6 +68,7 @@ class Runner:
     def _run(self, job: Job) -> Found:
         def find_or_compute(job: Job) -> State[Found]:
             latest_task_run.append(str(task_run.id))
+            self._execute = self._execute or Executor(self.store, pick_device(self._device))
             return final_state(self._execute(job))
 
         found: Found = self._task(job.step.kind, find_or_compute)(job, return_state=True).result()
@@ -83,6 +88,10 @@ class Runner:
                 retry_condition_fn=_is_transient,
             )
         return self._tasks[kind]
+
+
+def native_precision(device: str) -> Precision:
+    return pick_precision("auto", pick_device(device))
 
 
 def final_state(found: Found) -> State[Any]:

@@ -23,6 +23,7 @@ KEY_TAG = "imm.key"
 DIGEST_TAG = "imm.digest"
 FILE_TAG = "imm.sha256."
 WORKSPACE_TAG = "imm.workspace"
+FLOW_TAG = "prefect.flow_name"
 RECLAIMED_TAG = "imm.reclaimed"
 LATEST_TAG = "imm.latest"
 
@@ -78,7 +79,9 @@ def check_format(run_id: str, tags: Mapping[str, str]) -> None:
 
 
 def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+    """Drop each address's user and password, whatever the password holds, and any secret in its query."""
+    text = re.sub(r"(?<=://)(?:[^/\s:]*:\S*|[^/\s]*)@", "", text)
+    return re.sub(r"(?i)(?<=[?&;])(\w*(?:password|pwd|token|secret))=[^&;\s]*", r"\1=", text)
 
 
 def json_digest(value: object) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 from time import time
 
 from mlflow.entities import Run, ViewType
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from imm.errors import ImmError
 from imm_flows.display import progress_bar
-from imm_flows.store.records import DIGEST_TAG, KEY_TAG, KIND_TAG, RECLAIMED_TAG, Ref, check_format, refs_in
+from imm_flows.store.records import DIGEST_TAG, FLOW_TAG, KEY_TAG, KIND_TAG, RECLAIMED_TAG, Ref, check_format, refs_in
 from imm_flows.store.store import DamagedError, Store, is_live
 
 
@@ -34,7 +35,14 @@ class Survey:
         survey = cls(store, {run.info.run_id: run for run in steps if RECLAIMED_TAG not in run.data.tags})
         for run_id, run in survey.runs.items():
             check_format(run_id, run.data.tags)
-        survey._follow([run_id for run_id, run in survey.runs.items() if _is_root(run)] + _registered(store))
+        roots = [run_id for run_id, run in survey.runs.items() if _is_root(run)]
+        for version in _versions(store):
+            roots.append(version.run_id)
+            update = survey.runs.get(version.run_id)
+            if "batch" in version.tags and not (update and is_live(update)):
+                lost = Ref(run_id=version.run_id, kind="update", digest="")
+                survey.lost[lost] = f"version {version.version} of {version.name}"
+        survey._follow(roots)
         return survey
 
     def _follow(self, pending: list[str]) -> None:
@@ -66,18 +74,19 @@ class Survey:
 
 
 def _is_root(run: Run) -> bool:
-    """A project's updates count even when deleted, since MLflow can restore them and their data is gone."""
-    kind = run.data.tags[KIND_TAG]
-    return run.info.status == "FINISHED" if kind == "update" else kind in ("result", "report", "study") and is_live(run)
+    """All that an update finished stays, even if deleted: its data may be gone, and MLflow can restore a run."""
+    if run.data.tags.get(FLOW_TAG) == "imm-update":
+        return bool(run.info.status == "FINISHED")
+    return run.data.tags[KIND_TAG] in ("result", "report", "study") and is_live(run)
 
 
-def _registered(store: Store) -> list[str]:
-    run_ids, token = [], None
+def _versions(store: Store) -> Iterator[ModelVersion]:
+    token = None
     while True:
         page = store.client.search_model_versions(page_token=token)
-        run_ids += [version.run_id for version in page if version.run_id]
+        yield from page
         if not (token := page.token):
-            return run_ids
+            return
 
 
 def check_store(store: Store) -> tuple[int, list[str]]:
@@ -113,12 +122,15 @@ def garbage_in(store: Store, hours: float) -> Iterator[list[Garbage]]:
             raise ImmError("A flow is running in this workspace, and may be using any step. Try again after it.")
         store.close_abandoned()
         survey = Survey.of(store)
+        for run_id, run in survey.runs.items():
+            if run.info.status == "RUNNING" and run.info.lifecycle_stage == "active":
+                raise ImmError(f"Run {run_id} is under way elsewhere. Try again after it, or delete it if it is dead.")
         if survey.unreadable:
             raise ImmError(f"{survey.unreadable[0]} So what it needs is unknown. Delete what rests on it first.")
         runs = [
             Garbage(f"{run.info.run_name} ({run_id})", _artifact_bytes(store, run_id), run)
             for run_id, run in survey.runs.items()
-            if run_id not in survey.needed and run.info.status != "RUNNING" and run.info.start_time < 1000 * before
+            if run_id not in survey.needed and run.info.start_time < 1000 * before
         ]
         yield runs + [
             Garbage("an unfinished step's checkpoints", sum(one.stat().st_size for one in folder.rglob("*")), folder)

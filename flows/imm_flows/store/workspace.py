@@ -58,7 +58,11 @@ class Workspace:
 
     def flows(self, *, running: bool) -> list[Path]:
         """The markers of the flow runs that are under way, or of those whose process is gone."""
-        return [marker for marker in self.folder("flows").iterdir() if self.is_held(f"flow-{marker.name}") == running]
+        return [
+            marker
+            for marker in self.folder("flows").glob("*-*-*-*-*")
+            if self.is_held(f"flow-{marker.name}") == running
+        ]
 
     def is_held(self, name: str) -> bool:
         try:

@@ -48,7 +48,11 @@ def test_an_interrupted_training_goes_on_to_the_same_bits(recipe, tmp_path, monk
     assert steps == [15, 20, 25]
     torch.testing.assert_close(resumed, undisturbed, rtol=0, atol=0)
 
-    (tmp_path / "epoch").write_bytes((tmp_path / "epoch").read_bytes()[:-9])
-    restarted, steps = run(tmp_path / "epoch")
-    assert steps[0] == 5
-    torch.testing.assert_close(restarted, undisturbed, rtol=0, atol=0)
+    whole = (tmp_path / "epoch").read_bytes()
+    for damaged in (whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1])):
+        (tmp_path / "epoch").write_bytes(damaged)
+        restarted, steps = run(tmp_path / "epoch")
+        assert steps[0] == 5
+        torch.testing.assert_close(restarted, undisturbed, rtol=0, atol=0)
+    nn.init.zeros_(start[-1].bias)
+    assert run(tmp_path / "epoch")[1][0] == 5, "the file of a training from other weights was used"

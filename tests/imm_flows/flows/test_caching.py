@@ -6,6 +6,7 @@ from imm import ImmError
 from imm_flows import run_study, verify
 from imm_flows.steps.result import stored_result
 from imm_flows.store.store import Store
+from imm_flows.store.writer import RunWriter
 
 pytestmark = pytest.mark.usefixtures("pipeline")
 
@@ -99,3 +100,27 @@ def test_a_dead_tracking_server_is_an_error_without_its_password(write_study, mo
     with pytest.raises(ImmError, match="does not answer") as caught:
         run_study(write_study())
     assert "secret" not in str(caught.value)
+
+
+def test_an_interrupted_step_goes_on_from_its_last_epoch(pipeline, write_study, monkeypatch):
+    study = write_study(learners=["l2+drop"], training={"optimizer": "sgd", "epochs": 4, "learning_rate": 0.05})
+    logged, log = [], RunWriter.metric
+
+    def fail_in_the_seventh_epoch(writer, name, value, step=0):
+        logged.extend([step] if name == "loss" else [])
+        if name == "loss" and len(logged) == 7:
+            raise ImmError("interrupted")
+        log(writer, name, value, step)
+
+    monkeypatch.setattr("imm.training.resume.SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(RunWriter, "metric", fail_in_the_seventh_epoch)
+    with pytest.raises(ImmError, match="interrupted"):
+        run_study(study)
+    run_id = run_study(study)["run_id"][0]
+    assert logged == [1, 2, 3, 4, 1, 2, 3, 3, 4]
+    assert not list((pipeline / "unfinished").iterdir())
+    with Store() as store:
+        resumed = stored_result(store, run_id).posteriors[1][0]
+        store.client.delete_run(resumed.run_id)
+        assert stored_result(store, run_study(study)["run_id"][0]).posteriors[1][0].digest == resumed.digest
+    assert logged[9:] == [1, 2, 3, 4]

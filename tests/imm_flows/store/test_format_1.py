@@ -1,6 +1,6 @@
 """A workspace as format version 1 wrote it. Every release must open it; never make it anew.
 
-It holds the study `stored` and two updates of the project `blobs`, with a network of four hidden units.
+It holds the study `stored` and two updates of the project `blobs`, with a network of eight hidden units.
 """
 
 import shutil

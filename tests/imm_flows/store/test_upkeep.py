@@ -36,6 +36,7 @@ def test_gc_shows_first_and_keeps_all_that_results_and_projects_need(pipeline, w
     assert stored_bytes(pipeline) < before
     assert "Nothing to reclaim" in cli("gc", "--hours", 0)
     with Store() as store:
+        assert f"{champion}, which 'version 1 of blobs' needs" in check_store(store)[1][0]
         store.client.restore_run(champion)
     assert verify(kept).recomputed and verify(champion).recomputed
     assert run_study("kept.yaml").attrs["computed"] == {}
@@ -58,6 +59,6 @@ def test_check_names_what_is_damaged_or_gone(pipeline, write_study, cli):
 
 def test_gc_waits_for_a_running_flow(home, cli):
     workspace = Workspace(home)
-    (workspace.folder("flows") / "one").touch()
-    with workspace.lock("flow-one"), pytest.raises(ImmError, match="A flow is running"):
+    (workspace.folder("flows") / "0-0-0-0-0").touch()
+    with workspace.lock("flow-0-0-0-0-0"), pytest.raises(ImmError, match="A flow is running"):
         cli("gc", "--yes")
