@@ -10,12 +10,16 @@ from benchmarks.fisher import fisher
 from benchmarks.library import calls
 from benchmarks.merging import merging
 from benchmarks.product import commands, study
+from benchmarks.scaling import traffic, workers
 from benchmarks.timing import product_rate
 from benchmarks.training import training, transfer
 from imm.hardware import pick_device, pick_precision
 
-PARTS = {part.__name__: part for part in (training, transfer, fisher, merging, calls, commands, study)}
-NEEDS = {"merging": ("mlflow",), "commands": ("prefect", "mlflow"), "study": ("prefect", "mlflow", "avalanche")}
+PARTS = {
+    part.__name__: part for part in (training, transfer, fisher, merging, calls, commands, study, workers, traffic)
+}
+NEEDS = dict.fromkeys(("merging", "commands", "workers", "traffic"), ("prefect", "mlflow"))
+NEEDS["study"] = ("prefect", "mlflow", "avalanche")
 
 
 def main() -> None:

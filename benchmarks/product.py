@@ -32,13 +32,15 @@ def _python(*arguments: str) -> str:
     return subprocess.run([sys.executable, "-P", *arguments], check=True, capture_output=True, text=True).stdout
 
 
-def _imm(*arguments: str) -> str:
+def imm_command(*arguments: str) -> str:
     return _python("-m", "imm_flows", *arguments)
 
 
 @contextmanager
 def new_workspace() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, IMM_HOME=folder):
+        for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
+            os.environ.pop(name, None)
         yield Path(folder)
 
 
@@ -52,7 +54,7 @@ def _avalanche_epoch(device: torch.device, examples: int, l2: bool, drop: bool) 
 
 def study(device: torch.device, rounds: int) -> None:
     with new_workspace():
-        ours = seconds(partial(_imm, "run", "disjoint-mnist", "--seeds", "0", "--set", f"device={device}"))
+        ours = seconds(partial(imm_command, "run", "disjoint-mnist", "--seeds", "0", "--set", f"device={device}"))
     # Each learner has ten epochs of 27,500 examples on each of two tasks. A fifth of an epoch is timed.
     kinds = [5 * _avalanche_epoch(device, 5_500, l2, drop) for l2 in (False, True) for drop in (False, True)]
     theirs = 10 * (len(kinds) * kinds[0] + sum(kinds))
@@ -86,10 +88,10 @@ def commands(device: torch.device, rounds: int) -> None:
         return f"{median(seconds(partial(_python, *arguments)) for _ in range(rounds)):.2f}"
 
     with new_workspace() as home:
-        _imm("run", "disjoint-mnist", *BRIEFLY)
-        merge = _imm("runs", "--limit", "1").splitlines()[2].split()[0]
+        imm_command("run", "disjoint-mnist", *BRIEFLY)
+        merge = imm_command("runs", "--limit", "1").splitlines()[2].split()[0]
         write = ("--out", str(home / "report.html"))
-        _imm("report", *write)
+        imm_command("report", *write)
         each = {
             "`imm --help`": ("--help",),
             "`imm runs`": ("runs",),

@@ -3,9 +3,9 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
@@ -52,13 +52,18 @@ def keep_freed_memory() -> None:
 @contextmanager
 def fast_products() -> Iterator[None]:
     """Send float32 matrix products to oneDNN where that is faster and as precise. MKL leaves AMD's AVX-512 idle."""
-    before = torch.backends.mkldnn.matmul.fp32_precision
-    if _onednn_stays_float32():
-        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    with _onednn_products() if _onednn_stays_float32() else nullcontext():
+        yield
+
+
+@contextmanager
+def _onednn_products() -> Iterator[None]:
+    products = cast(Any, torch.backends.mkldnn).matmul
+    before, products.fp32_precision = products.fp32_precision, "bf16"
     try:
         yield
     finally:
-        torch.backends.mkldnn.matmul.fp32_precision = before
+        products.fp32_precision = before
 
 
 @cache
@@ -66,9 +71,6 @@ def _onednn_stays_float32() -> bool:
     """The only switch to oneDNN also allows it to round to bfloat16. Without AMX it does not, which this confirms."""
     if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
         return False
-    before, torch.backends.mkldnn.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision, "bf16"
     fine = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
-    with torch.autocast("cpu", enabled=False):
-        unrounded = torch.equal(fine @ torch.eye(256, dtype=torch.float32, device="cpu"), fine)
-    torch.backends.mkldnn.matmul.fp32_precision = before
-    return unrounded
+    with _onednn_products(), torch.autocast("cpu", enabled=False):
+        return torch.equal(fine @ torch.eye(256, dtype=torch.float32, device="cpu"), fine)

@@ -134,7 +134,8 @@ class Posterior:
         for alias, name in described.get("tied", {}).items():
             if name in groups["mean"]:
                 groups["mean"][alias] = groups["mean"][name]
-        return cls(**described | {group: Tensors(items) for group, items in groups.items()})
+        described |= {group: Tensors(items) for group, items in groups.items()}
+        return cls(**described)
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:

@@ -51,7 +51,7 @@ class L2Transfer:
         for parameter, anchor, rows in self._terms:
             now = parameter.detach()
             if anchor.stride() != now.stride():  # training chose another layout, and mixing two is slow
-                anchor.set_(torch.empty_like(now).copy_(anchor))
+                anchor.data = torch.empty_like(now).copy_(anchor)
             yield _first(now, rows), _first(anchor, rows)
 
 

@@ -1,5 +1,6 @@
 """The flow that runs a study."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -16,7 +17,7 @@ from imm_flows.results.frames import headline, latest_study_run, results_frame, 
 from imm_flows.servers.links import default_server, experiment_page, save_view
 from imm_flows.steps.pool import runner_for
 from imm_flows.steps.result import Result, StudyRun
-from imm_flows.store.records import LATEST_TAG, STEPS_EXPERIMENT
+from imm_flows.store.records import LATEST_TAG, STEPS_EXPERIMENT, Record
 from imm_flows.store.store import Store
 
 
@@ -39,7 +40,7 @@ def run_study(
         settings = {one.study.tasks: Setting(one.study) for one in variants}
         _prefetch(store, first.name)
         with runner_for(store, first.device, workers, dask) as run:
-            strands = [
+            strands: list[Callable[[], list[Record]]] = [
                 partial(list, Rows(run, variant, settings[variant.study.tasks], learner, seed))
                 for seed in first.seeds
                 for variant in variants

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from uuid import UUID
 
 from prefect import get_client
+from prefect.client.schemas.objects import State
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
@@ -60,7 +61,7 @@ def registered_flow() -> Iterator[None]:
 
 
 def _mark_crashed(flow_run_id: str) -> None:
-    crashed = Crashed(message="Its process ended before it did.")
+    crashed: State[None] = Crashed(message="Its process ended before it did.")
     query = {"flow_runs": {"id": {"any_": [flow_run_id]}}, "task_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         if (state := client.read_flow_run(UUID(flow_run_id)).state) and not state.is_final():

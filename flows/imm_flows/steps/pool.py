@@ -108,7 +108,7 @@ def runner_for(store: Store, device: str, workers: int, dask: str | None) -> Ite
 def _on_processes(store: Store, device: str, workers: int, threads: int) -> Iterator[Runner]:
     others, settings = set(multiprocessing.active_children()), get_settings_context().model_copy()
 
-    def adopt_settings() -> Callable[[str, Any], tuple[str, Any]]:
+    def adopt_settings() -> Any:
         """The pool calls this in the thread that forwards workers' events, which would not know our server."""
         settings.__enter__()
         return lambda kind, message: (kind, message)
@@ -127,9 +127,9 @@ def _on_processes(store: Store, device: str, workers: int, threads: int) -> Iter
 def _on_dask(store: Store, device: str, address: str, workers: int, threads: int) -> Iterator[Runner]:
     if not find_spec("prefect_dask"):
         raise ImmError("Dask needs prefect-dask: install imm with its `dask` extra.")
-    import dask
+    from dask.base import annotate
     from distributed import LocalCluster
-    from prefect_dask import DaskTaskRunner
+    from prefect_dask.task_runners import DaskTaskRunner
 
     with ExitStack() as stack:
         if address == "local":
@@ -154,4 +154,4 @@ def _on_dask(store: Store, device: str, address: str, workers: int, threads: int
             raise ImmError(f"Cannot use the Dask scheduler at {without_credentials(address)}: {error}") from error
         resources = {"GPU": 1} if any("GPU" in worker["resources"] for worker in described) else {}
         native = pool.client.submit(native_precision, device, resources=resources, pure=False).result()
-        yield PoolRunner(store, device, pool, partial(dask.annotate, resources=resources), native)
+        yield PoolRunner(store, device, pool, partial(annotate, resources=resources), native)

@@ -37,10 +37,10 @@ class Survey:
             check_format(run_id, run.data.tags)
         roots = [run_id for run_id, run in survey.runs.items() if _is_root(run)]
         for version in _versions(store):
-            roots.append(version.run_id)
-            update = survey.runs.get(version.run_id)
+            roots.append(run_id := version.run_id or "")
+            update = survey.runs.get(run_id)
             if "batch" in version.tags and not (update and is_live(update)):
-                lost = Ref(run_id=version.run_id, kind="update", digest="")
+                lost = Ref(run_id=run_id, kind="update", digest="")
                 survey.lost[lost] = f"version {version.version} of {version.name}"
         survey._follow(roots)
         return survey
@@ -154,4 +154,4 @@ def reclaim(store: Store, garbage: Sequence[Garbage]) -> None:
 
 def _artifact_bytes(store: Store, run_id: str, folder: str | None = None) -> int:
     listed = store.client.list_artifacts(run_id, folder)
-    return sum(_artifact_bytes(store, run_id, one.path) if one.is_dir else one.file_size for one in listed)
+    return sum(_artifact_bytes(store, run_id, one.path) if one.is_dir else one.file_size or 0 for one in listed)
