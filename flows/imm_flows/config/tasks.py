@@ -25,6 +25,8 @@ def _resolve_source(source: str, info: ValidationInfo) -> str:
     if is_reference(source):
         return resolve_reference(source, info)
     path = str(resolve_path(Path(source), info))
+    if source.lower() in BUILT_IN and not Path(path).exists():
+        return source.lower()
     return source if path in BUILT_IN else path  # ./mnist stays a folder
 
 
