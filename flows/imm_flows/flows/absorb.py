@@ -165,18 +165,17 @@ class Absorption:
         return entry
 
     def _register(self, model: Ref, run_id: str) -> int:
-        """Add a version that links to the update, unless a run that was cut short already has."""
+        """Add a version that names the update, unless a run that was cut short already has."""
         client, name = self.run.store.client, self.project.name
         try:
             client.create_registered_model(name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        source = f"{self.run.store.resolve(model).info.artifact_uri}/{MODEL_FOLDER}"
-        versions = client.search_model_versions(f"run_id = '{run_id}'")
-        version = (
-            versions[0]
-            if versions
-            else client.create_model_version(name, source, run_id, {"batch": self.batch.path.name})
-        )
-        return int(version.version)
+        # A server accepts a version only from the run that holds its files.
+        holder = self.run.store.resolve(model).info
+        for version in client.search_model_versions(f"run_id = '{holder.run_id}'"):
+            if version.tags.get("update") == run_id:
+                return int(version.version)
+        source, tags = f"{holder.artifact_uri}/{MODEL_FOLDER}", {"batch": self.batch.path.name, "update": run_id}
+        return int(client.create_model_version(name, source, holder.run_id, tags).version)

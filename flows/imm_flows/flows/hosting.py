@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import httpx
 from prefect import Flow, get_client
 from prefect.context import FlowRunContext
+from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_URL, PREFECT_SERVER_ALLOW_EPHEMERAL_MODE, temporary_settings
 
 from imm.errors import ImmError
@@ -58,6 +59,7 @@ def _server() -> Iterator[None]:
                 if client.api_healthcheck() is not None:
                     raise ImmError(f"The Prefect server at {without_credentials(url)} does not answer.")
         else:
+            EventsWorker.drain_all()  # one that is left from another server would go on sending there
             with progress_bar("Starting Prefect"):
                 url = stack.enter_context(prefect_server()).url
             stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))

@@ -43,6 +43,7 @@ class Package(Step):
         return (__name__, served.__name__)
 
     def compute(self, work: Work) -> Values:
+        work.link(self.weights)
         posterior = work.load(self.weights)
         with tempfile.TemporaryDirectory(prefix="imm-") as scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept

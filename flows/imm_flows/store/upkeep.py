@@ -37,11 +37,12 @@ class Survey:
             check_format(run_id, run.data.tags)
         roots = [run_id for run_id, run in survey.runs.items() if _is_root(run)]
         for version in _versions(store):
-            roots.append(run_id := version.run_id or "")
-            update = survey.runs.get(run_id)
-            if "batch" in version.tags and not (update and is_live(update)):
-                lost = Ref(run_id=run_id, kind="update", digest="")
-                survey.lost[lost] = f"version {version.version} of {version.name}"
+            roots.append(version.run_id or "")
+            if update := version.tags.get("update"):
+                roots.append(update)
+                if update not in survey.runs or not is_live(survey.runs[update]):
+                    lost = Ref(run_id=update, kind="update", digest="")
+                    survey.lost[lost] = f"version {version.version} of {version.name}"
         survey._follow(roots)
         return survey
 

@@ -46,7 +46,7 @@ def test_weeks_of_batches_each_deleted_after_use(write_project, write_table, tmp
     assert states(update_project(project)) == {"week9.csv": "absorbed", "week10.csv": "absorbed"}
     assert cli("status", project).count("safe to delete") == 2
 
-    pd.read_csv(first, float_precision="round_trip").to_csv(inbox / "resaved.csv", sep=";", index=False)
+    (inbox / "resaved.csv").write_text(first.read_text().replace(",", ";"))
     first.rename(inbox / "renamed.csv")
     assert states(update_project(project)) == {"resaved.csv": "duplicate"}
     assert "Nothing new" in cli("update", project)

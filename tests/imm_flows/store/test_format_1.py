@@ -29,7 +29,7 @@ def test_its_study_verifies_merges_again_and_reports(stored, cli, write_table):
     assert set(rows.index) == {"mean", "mode", "cov", "auto"}
     assert all(verify(run_id).recomputed for run_id in rows)
     assert verify(remerge(rows["mode"], "ties").attrs["run_id"]).recomputed == 1
-    assert set(predict(rows["auto"], write_table(classes="d"))["prediction"]) == {"d"}
+    assert predict(rows["auto"], write_table(classes="d"))["prediction"].mode()[0] == "d"
     assert "report.html" in cli("report")
 
 

@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 
 from imm import ImmError
-from imm_flows import run_study, verify
+from imm_flows import run_study, update_project, verify
 from imm_flows.servers.process import Server, free_port
 
 LAUNCHER = Path(__file__).parents[3] / "mlflow" / "server.sh"
@@ -49,11 +50,16 @@ def test_a_merge_made_on_the_team_server_verifies_from_an_empty_home(
         server.wait_until_healthy("/health")
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
         run_id = run_study(write_study())["run_id"][0]
+        (tmp_path / "inbox").mkdir()
+        (tmp_path / "project.yaml").write_text("name: blobs\ninbox: inbox\nsettle_seconds: 0")
+        shutil.copy(tmp_path / "table.csv", tmp_path / "inbox")
+        assert update_project("project.yaml")[0].standing.state == "absorbed"
 
         monkeypatch.setenv("IMM_HOME", str(tmp_path / "empty"))
         assert run_study(write_study()).attrs["computed"] == {}
         (tmp_path / "table.csv").unlink()
         assert verify(run_id).recomputed == 1
+        assert verify(MlflowClient().get_model_version_by_alias("blobs", "champion").tags["update"]).recomputed
         for file in artifacts.rglob("*.safetensors"):
             file.write_bytes(file.read_bytes()[:-1] + b"?")
         with pytest.raises(ImmError, match="damaged"):
