@@ -39,8 +39,9 @@ def _measure(sources: list[object], method: str) -> tuple[float, float, int]:
 
     keep_freed_memory()
     step = Merge(inputs=sources, method=method, alpha=[1 / POSTERIORS] * POSTERIORS)
-    with Store() as store:
-        reading = seconds(lambda: [store.tensors(ref) for (ref,) in sources])
+    for _ in range(2):  # the first reading fills the page cache
+        with Store() as store:
+            reading = seconds(lambda store=store: [store.tensors(ref) for (ref,) in sources])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with Store() as store:
         taken = seconds(lambda: step.derive(store).save(store.workspace.home / "merged"))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from statistics import median
 
 import torch
@@ -31,13 +31,12 @@ def speed_up(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return median(other / own for own, other in zip(ours, theirs, strict=True))
 
 
-@cache
 def product_rate(device: torch.device, precision: str) -> float:
-    """The best FLOP/s of a large matrix product."""
+    """The best FLOP/s of a large matrix product. A shared machine drifts, so measure it beside the work."""
     side = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(side, side, device=device).to(getattr(torch, precision))
     with fast_products():
-        return 2 * side**3 / min(seconds(partial(torch.mm, matrix, matrix)) for _ in range(8))
+        return 2 * side**3 / min(seconds(partial(torch.mm, matrix, matrix)) for _ in range(20))
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -7,6 +7,7 @@ import click
 
 from imm.errors import ImmError
 from imm_flows.cli import projects, servers, stored, studies, upkeep
+from imm_flows.startup import collect_rarely
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -26,6 +27,7 @@ for _module in (studies, stored, projects, servers, upkeep):
 
 
 def main() -> None:
+    collect_rarely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         imm(prog_name="imm")

@@ -1,5 +1,7 @@
 """Finding or computing one step, in whichever process runs its task."""
 
+import gc
+
 import torch
 from prefect.runtime import flow_run
 
@@ -51,4 +53,5 @@ class Executor:
                 raise type(error)(f"{name}: {error}") from error
             except torch.OutOfMemoryError as error:
                 raise ImmError(f"{name}: the GPU's memory is full. Lower training.batch_size.") from error
+            gc.collect(1)  # a few objects in a cycle can hold a whole model, and would not trigger a collection
             return run.finish(step.model_dump(mode="json"), values)

@@ -29,7 +29,7 @@ def test_a_newcomer_finds_the_rows_their_steps_and_the_flow_run(home, write_stud
                 page.goto(address)
                 expect(page.get_by_role("columnheader", name="accuracy").first).to_be_visible()
                 page.get_by_role("link", name="weight → mode · seed 0").click()
-                page.get_by_role("button", name="Show more").click()
+                page.get_by_role("button", name="Expand description").click()
                 with page.expect_popup() as step:
                     page.get_by_role("link", name="fisher weight · task-2 · seed 0").click()
                 expect(step.value.get_by_text("estimator", exact=True)).to_be_visible()
