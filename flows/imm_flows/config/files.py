@@ -20,7 +20,7 @@ MAX_VALUES = 100_000
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
-def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def read_settings(schema: type, path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Parse a file, then apply `KEY=VALUE` overrides, whose keys are dotted paths and values YAML."""
     try:
         with path.open("rb") as file:
@@ -32,12 +32,12 @@ def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     parsed = _parse(content, str(path))
     if not isinstance(parsed, dict):
         raise ImmError(f"{path} must hold `key: value` lines. `imm init digits` prints an example.")
-    settings: dict[str, Any] = parsed
+    settings: dict[str, Any] = _in_lower_case(schema, parsed)
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise ImmError(f"--set takes KEY=VALUE, such as training.epochs=3, not '{override}'.")
-        settings = with_value(settings, key.strip(), _parse(value, f"--set {key}"))
+        settings = _in_lower_case(schema, with_value(settings, key.strip(), _parse(value, f"--set {key}")))
     return settings
 
 
@@ -84,6 +84,22 @@ def _parse(content: bytes | str, name: str) -> Any:
     if level:
         raise ImmError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels.")
     return parsed
+
+
+def _in_lower_case(schema: Any, value: Any) -> Any:
+    """Lower the case of the schema's own keys and choices. The user's names and paths stay as they are."""
+    parts = _parts(schema)
+    if isinstance(value, list):
+        return [_in_lower_case(schema, item) for item in value]
+    if not isinstance(value, dict):
+        return value.lower() if isinstance(value, str) and value.lower() in parts else value
+    fields = {name: field for part in parts for name, field in fields_of(part).items()}
+    names = {key: lower for key in value if (lower := str(key).lower()) in fields and lower not in value}
+    return {names.get(key, key): _in_lower_case(fields.get(names.get(key, key)), item) for key, item in value.items()}
+
+
+def _parts(annotation: Any) -> list[Any]:
+    return [annotation, *(part for argument in typing.get_args(annotation) for part in _parts(argument))]
 
 
 def _is_unknown_key(problem: Mapping[str, Any]) -> bool:

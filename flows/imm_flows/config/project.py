@@ -68,4 +68,4 @@ class Project(Section):
 
 def read_project(path: str | Path) -> Project:
     file = Path(path).expanduser()
-    return validated(Project, read_settings(file), file)
+    return validated(Project, read_settings(Project, file), file)

@@ -25,7 +25,7 @@ class Variant:
 
 def read_study(study: str | Path, seeds: Sequence[int] | None = None, overrides: Sequence[str] = ()) -> list[Variant]:
     path = study_path(study)
-    settings = {"name": path.stem} | read_settings(path, overrides)
+    settings = {"name": path.stem} | read_settings(Study, path, overrides)
     if seeds is not None:
         settings["seeds"] = list(seeds)
     axes = dict(_axes(settings))

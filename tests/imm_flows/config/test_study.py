@@ -55,6 +55,16 @@ def test_bad_files_get_one_line(tmp_path, text, message):
     assert "\n" not in str(caught.value)
 
 
+def test_keys_and_choices_take_any_letter_case_and_names_keep_theirs(tmp_path):
+    (tmp_path / "study.yaml").write_text(
+        "Name: Auto\nTasks: {Source: A.csv, split: 2, label: Kind}\ntraining: {optimizer: [SGD, Adam]}\ntune: Alpha\n"
+        "learners: l2"
+    )
+    first, second = (one.study for one in read_study(tmp_path / "study.yaml", overrides=["model.head=Fixed"]))
+    assert (first.training.optimizer, second.training.optimizer) == ("sgd", "adam")
+    assert (first.name, first.tasks.label, first.tune, first.model.head) == ("Auto", "Kind", ("alpha",), "fixed")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(tmp_path, encoding):
     text = "tasks: {source: données.csv, split: [[no, yes]]}\r\ntraining: {learning_rate: 1e-2}\r\nlearners: L2\r\n"
