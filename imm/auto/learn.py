@@ -61,7 +61,7 @@ def _learn_fresh(lesson: Lesson) -> None:
         assert isinstance(inputs, Tensor)
         shown, unchanged = side.show(inputs)
         features, logits = features_and_logits(lesson.model, lesson.head, shown)
-        return _cross_entropy(lesson, logits[unchanged], labels[unchanged]) + side.loss(features, inputs, labels)
+        return _cross_entropy(lesson, logits[unchanged], labels[unchanged]) + side.loss(features, shown, labels)
 
     lesson.train(loss=loss, optimizer=make_optimizer(nn.ModuleList([lesson.model, side]), lesson.settings))
 

@@ -34,12 +34,15 @@ class Reconstruction(nn.Module):
         return self.strength * nn.functional.mse_loss(self.decoder(features), targets)
 
 
-class Rotation(nn.Module):
-    """Treat each quarter turn of each class as a class of its own."""
+class Rotation(Reconstruction):
+    """Also treat each quarter turn of each class as a class of its own.
 
-    def __init__(self, width: int, outputs: int) -> None:
-        super().__init__()
-        self.head = nn.Linear(width, 4 * outputs)
+    Alone, that leaves worse features than a random network's when the first classes are hard to tell apart.
+    """
+
+    def __init__(self, width: int, sample: Tensor, strength: float, outputs: int) -> None:
+        super().__init__(width, sample, strength)
+        self.head = nn.Linear(width, 4 * outputs).to(sample)
 
     def show(self, inputs: Tensor) -> tuple[Tensor, slice]:
         turned = inputs.clone()
@@ -49,18 +52,19 @@ class Rotation(nn.Module):
 
     def loss(self, features: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
         turns = torch.arange(len(labels), device=labels.device) % 4
-        return nn.functional.cross_entropy(self.head(features), 4 * labels + turns)
+        turning = nn.functional.cross_entropy(self.head(features), 4 * labels + turns)
+        return turning + super().loss(features, inputs, labels)
 
 
-def side_task(model: nn.Module, head: nn.Linear, examples: Examples) -> Reconstruction | Rotation | None:
-    """Rotation for a convolutional network on square images, and reconstruction for other real-valued inputs."""
+def side_task(model: nn.Module, head: nn.Linear, examples: Examples) -> Reconstruction | None:
+    """Reconstruction of real-valued inputs, with rotation for a convolutional network on square images."""
     sample = next(sample_of(examples, 256).batches(256, device=head.weight.device))[0]
     need = 1 - len(examples.labels.unique()) / ENOUGH_CLASSES
     if need <= 0 or not isinstance(sample, Tensor) or not sample.is_floating_point():
         return None
     is_square = sample.ndim == 4 and sample.shape[2] == sample.shape[3]
     if is_square and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
-        return Rotation(head.in_features, head.out_features).to(head.weight)
+        return Rotation(head.in_features, sample, RECONSTRUCTION * need, head.out_features)
     return Reconstruction(head.in_features, sample, RECONSTRUCTION * need)
 
 

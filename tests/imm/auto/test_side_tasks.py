@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -22,9 +24,18 @@ def test_the_side_task_suits_the_model_and_the_data(build, shape, classes, expec
 
 def test_rotation_turns_three_examples_in_four():
     inputs = torch.tensor([[1.0, 2], [3, 4]]).expand(5, 1, 2, 2)
-    shown, unchanged = Rotation(3, 2).show(inputs)
+    shown, unchanged = Rotation(3, inputs, 1.0, 2).show(inputs)
     assert shown[:, 0, 0, 0].tolist() == [1, 2, 4, 3, 1]
     assert torch.equal(shown[unchanged], inputs[unchanged])
+
+
+def test_rotation_adds_to_the_reconstruction():
+    inputs = torch.tensor([0.0, 2]).view(2, 1, 1, 1)
+    side = Rotation(3, inputs, 5.0, 2)
+    for parameter in side.parameters():
+        parameter.detach().zero_()
+    # Eight equally likely turned classes, and each input one deviation from the centre.
+    assert side.loss(torch.ones(2, 3), inputs, torch.tensor([0, 1])).item() == pytest.approx(math.log(8) + 5)
 
 
 @pytest.mark.parametrize("shape", [(3, 64, 48), (5000,)])
