@@ -4,7 +4,7 @@ set -euo pipefail
 
 artifacts=${1:?usage: server.sh ARTIFACT_FOLDER_OR_URI [PORT]}
 # MLflow reads the address from the environment, which keeps it out of the process list.
-: "${MLFLOW_BACKEND_STORE_URI:?set it to postgresql://USER@HOST/DATABASE}"
+: "${MLFLOW_BACKEND_STORE_URI:?set it to postgresql+psycopg2://USER@HOST/DATABASE}"
 host=${LISTEN_ON:-127.0.0.1}
 
 options=(--host "$host" --port "${2:-5000}" --workers "${WORKERS:-2}" --artifacts-destination "$artifacts")

@@ -26,10 +26,13 @@ class Check:
     bound: float
     passed: bool
     champion: float | None = None
+    advice: str = ""
+    """What to do if it failed."""
 
     def __str__(self) -> str:
         against = "" if self.champion is None else f", champion {100 * self.champion:.1f}%"
-        return f"{self.name}: {100 * self.value:.1f}% (bound {100 * self.bound:.1f}%{against})"
+        advice = "" if self.passed or not self.advice else f". {self.advice}"
+        return f"{self.name}: {100 * self.value:.1f}% (bound {100 * self.bound:.1f}%{against}){advice}"
 
 
 def balanced_accuracy(predicted: Tensor, labels: Tensor) -> float:
@@ -52,14 +55,16 @@ def check_signal(gate: Gate, logits: Tensor, labels: Tensor) -> Check:
     error = math.sqrt(chance * (1 - chance) * (1 / counts).sum().item()) / len(present) if len(present) > 1 else 0
     needed = min(chance + max(gate.margin, STANDARD_ERRORS * error), MOST_NEEDED)
     accuracy = balanced_accuracy(rivals[logits[:, rivals].argmax(1)], labels)
-    return Check("held-out accuracy among the batch's classes", accuracy, needed, accuracy >= needed)
+    advice = f"On {len(labels)} examples, that could be guessing. Check the labels, or add examples"
+    return Check("held-out accuracy among the batch's classes", accuracy, needed, accuracy >= needed, advice=advice)
 
 
 def check_batch(gate: Gate, logits: Tensor, champion_logits: Tensor, labels: Tensor) -> Check:
     """On the batch's held-out part, the candidate may not be clearly worse than the champion."""
     right, before = ((one.argmax(1) == labels).double() for one in (logits, champion_logits))
     noise = STANDARD_ERRORS * (right - before).std(correction=0).item() / math.sqrt(len(labels))
-    return _no_worse("held-out accuracy", right.mean().item(), before.mean().item(), max(gate.max_forgetting, noise))
+    allowance = max(gate.max_forgetting, noise)
+    return _no_worse("held-out accuracy among all classes", right.mean().item(), before.mean().item(), allowance)
 
 
 def check_holdout(gate: Gate, logits: Tensor, champion_logits: Tensor, labels: Tensor) -> Iterator[Check]:

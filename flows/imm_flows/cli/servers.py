@@ -64,8 +64,8 @@ def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: i
                 0,
             )
         )
-        click.echo(f"Updating {name}: {when} ({timezone}).")
         _show_prefect(api)
+        click.echo(f"Updating {name}: {when} ({timezone}). Prefect's UI and `imm status` show each outcome.")
         servers.wait()
 
 

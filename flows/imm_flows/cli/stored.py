@@ -64,6 +64,7 @@ def runs(study: str | None, limit: int) -> None:
 def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None:
     """Name the class of an image, a folder of images or a table's rows.
 
+    Prints a line for each input: its name, its class and that class's probability.
     MODEL is a run id, or a project file for its champion. If its model is your own code, that code is imported.
     """
     from imm_flows import prediction

@@ -18,7 +18,7 @@ def check() -> None:
         click.echo(printable(fault))
     if faults:
         raise ImmError("The store is not whole. Running a study again recomputes its steps, if you have the data.")
-    click.echo(f"All {count} runs' artifacts match their SHA-256, and nothing that they need is gone.")
+    click.echo(f"Runs checked: {count}. Their artifacts match their SHA-256, and nothing that they need is gone.")
 
 
 @click.command()
@@ -35,7 +35,7 @@ def gc(yes: bool, hours: float) -> None:
 
     with Store() as store, garbage_in(store, hours) as garbage:
         if not garbage:
-            click.echo(f"Nothing to reclaim: all is needed, or younger than {hours:g} hours.")
+            click.echo(f"Nothing to reclaim: all is needed, or younger than --hours {hours:g}.")
             return
         largest = sorted(garbage, key=lambda one: -one.size)
         print_table(["MB", "step"], [(f"{one.size / 1e6:.2f}", one.name) for one in largest])

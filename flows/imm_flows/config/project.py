@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
+from imm.errors import ImmError
 from imm.evaluation.bounds import Gate
 from imm.training.settings import Training
 from imm_flows.config.auto import Auto
@@ -68,4 +69,7 @@ class Project(Section):
 
 def read_project(path: str | Path) -> Project:
     file = Path(path).expanduser()
-    return validated(Project, read_settings(Project, file), file)
+    settings = read_settings(Project, file)
+    if "tasks" in settings:
+        raise ImmError(f"{file.name} is a study, which `imm run` takes. `imm init project` prints a project file.")
+    return validated(Project, settings, file)

@@ -26,6 +26,8 @@ class Variant:
 def read_study(study: str | Path, seeds: Sequence[int] | None = None, overrides: Sequence[str] = ()) -> list[Variant]:
     path = study_path(study)
     settings = {"name": path.stem} | read_settings(Study, path, overrides)
+    if "inbox" in settings:
+        raise ImmError(f"{path.name} is a project file, not a study. `imm update FILE` runs one.")
     if seeds is not None:
         settings["seeds"] = list(seeds)
     axes = dict(_axes(settings))

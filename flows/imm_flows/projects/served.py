@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from mlflow.exceptions import MlflowException
+
 LIBRARY, SOURCE, NETWORK, POSTERIOR = "imm.zip", "source", "network.json", "posterior.safetensors"
 
 
@@ -25,4 +27,18 @@ def _load_pyfunc(path: str) -> Any:
     posterior = Posterior.load(folder / POSTERIOR)
     model = restore(build_model(**network), posterior).to(pick_device()).eval()
     preprocessing = preprocessing_from_json(posterior.details["preprocessing"])
-    return Predictor(model, preprocessing, dict(enumerate(posterior.classes)))
+    return _Served(Predictor(model, preprocessing, dict(enumerate(posterior.classes))))
+
+
+class _Served:
+    def __init__(self, predictor: Any) -> None:
+        self.predictor = predictor
+
+    def predict(self, model_input: Any) -> Any:
+        from imm.errors import ImmError
+
+        try:
+            return self.predictor.predict(model_input)
+        except ImmError as error:
+            # The scoring server tells its client the cause only for MLflow's own errors.
+            raise MlflowException.invalid_parameter_value(str(error)) from error

@@ -42,6 +42,7 @@ def test_a_printed_preset_is_the_preset(name, cli, tmp_path):
         (TASKS + "model: !!python/name:os.system", "not valid YAML"),
         (TASKS + f"transfer: {{l2: {list(range(40))}, ewc: {list(range(40))}}}", "1,600 combinations"),
         ("seeds: [0]", "'tasks' is missing"),
+        ("name: a\ninbox: b", "is a project file"),
         ("", "must hold `key: value` lines"),
         pytest.param("a: " + "[" * 400 + "]" * 400, "nests deeper", id="deep"),
         pytest.param(BOMB, "expands to more", id="aliases"),

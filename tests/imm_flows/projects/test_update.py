@@ -65,8 +65,10 @@ def test_weeks_of_batches_each_deleted_after_use(write_project, write_table, tmp
     assert export(project, "model.safetensors").moments["counts"].tolist() == [80, 40, 340, 300, 12]
 
     rows = pd.read_csv(everything)
-    served = mlflow.pyfunc.load_model(champion_folder()).predict(rows.round().astype({"x0": int}))
-    assert (served["prediction"] == rows["label"]).mean() > 0.95
+    served = mlflow.pyfunc.load_model(champion_folder())
+    assert (served.predict(rows.round().astype({"x0": int}))["prediction"] == rows["label"]).mean() > 0.95
+    with pytest.raises(mlflow.MlflowException, match="x0"):
+        served.predict(rows.assign(x0="many"))
 
     assert rollback(project, 2) == champion() == 2
     assert "e" not in set(predict(project, everything)["prediction"])
