@@ -1,7 +1,9 @@
 """The `imm` command. Each command imports what it needs only when it runs, so that help is instant."""
 
+import os
 import signal
 import sys
+import threading
 
 import click
 
@@ -26,11 +28,24 @@ for _module in (studies, stored, projects, servers, upkeep):
             imm.add_command(_command)
 
 
+def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an interrupt that arrives while a finalizer runs."""
+    if issubclass(lost.exc_type, Exception):
+        sys.__unraisablehook__(lost)
+    else:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
+
 def main() -> None:
     collect_rarely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = _interrupt_again
     try:
         imm(prog_name="imm")
     except (ImmError, OSError) as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)
+    finally:
+        # Only the libraries' exit hooks are left, and an interrupt in one of them would print a traceback.
+        for interrupt in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(interrupt, signal.SIG_DFL)

@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ParamSpec, TypeVar
+from uuid import uuid4
 
 import httpx
-from prefect import Flow, get_client
-from prefect.context import FlowRunContext
+from prefect import Flow, get_client, tags
+from prefect.context import FlowRunContext, TagsContext
 from prefect.events.worker import EventsWorker
+from prefect.runtime import flow_run
 from prefect.settings import PREFECT_API_URL, PREFECT_SERVER_ALLOW_EPHEMERAL_MODE, temporary_settings
 
 from imm.errors import ImmError
@@ -29,7 +31,8 @@ class HostedFlow(Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if FlowRunContext.get():
             return super().__call__(*args, **kwargs)
-        with silence_prefect(), _server():
+        # The run has no id until it is running, so a tag finds it if this process is killed just then.
+        with silence_prefect(), _server(), registered_flow(tag := str(uuid4())), tags(tag):
             return super().__call__(*args, **kwargs)
 
 
@@ -40,7 +43,8 @@ def hosted_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
 @contextmanager
 def flow_store() -> Iterator[Store]:
     """The store for one flow run, with what killed commands left open closed."""
-    with registered_flow(), Store() as store:
+    # A task that inherited tags would ask the server for their concurrency limits.
+    with registered_flow(str(flow_run.id)), TagsContext(current_tags=set()), Store() as store:
         store.close_abandoned()
         try:
             yield store

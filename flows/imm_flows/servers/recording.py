@@ -11,12 +11,12 @@ from prefect.client.schemas.objects import State
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
-from prefect.runtime import flow_run
 from prefect.states import Crashed
 
 from imm_flows.store.workspace import Workspace
 
 RECORDING_SECONDS = 60
+FINAL_STATES = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 latest_task_run: deque[str] = deque(maxlen=1)
 
@@ -30,17 +30,17 @@ def wait_until_recorded() -> None:
         while latest_task_run and time.monotonic() < deadline:
             query = {"task_runs": {"id": {"any_": [latest_task_run[0]]}}}
             last = client.request("POST", "/task_runs/filter", json=query).json()
-            if last and last[0]["state_type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED"):
+            if last and last[0]["state_type"] in FINAL_STATES:
                 break
             time.sleep(0.05)
     latest_task_run.clear()
 
 
 @contextmanager
-def registered_flow() -> Iterator[None]:
-    """Mark the current flow run as under way in the workspace, after closing those whose process is gone."""
+def registered_flow(id_or_tag: str) -> Iterator[None]:
+    """Mark a flow run as under way in the workspace, after closing those whose process is gone."""
     workspace = Workspace.current()
-    marker = workspace.folder("flows") / str(flow_run.id)
+    marker = workspace.folder("flows") / id_or_tag
     with workspace.lock(f"flow-{marker.name}"):
         with workspace.lock("flows"):
             for other in workspace.flows(running=False):
@@ -60,11 +60,13 @@ def registered_flow() -> Iterator[None]:
                     marker.unlink()
 
 
-def _mark_crashed(flow_run_id: str) -> None:
+def _mark_crashed(id_or_tag: str) -> None:
     crashed: State[None] = Crashed(message="Its process ended before it did.")
-    query = {"flow_runs": {"id": {"any_": [flow_run_id]}}, "task_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
+    flows = {"flow_runs": {"operator": "or_", "id": {"any_": [id_or_tag]}, "tags": {"all_": [id_or_tag]}}}
+    tasks = flows | {"task_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-        if (state := client.read_flow_run(UUID(flow_run_id)).state) and not state.is_final():
-            client.set_flow_run_state(flow_run_id, crashed, force=True)
-        for task in client.request("POST", "/task_runs/filter", json=query).json():
+        for flow in client.request("POST", "/flow_runs/filter", json=flows).json():
+            if flow["state_type"] not in FINAL_STATES:
+                client.set_flow_run_state(flow["id"], crashed, force=True)
+        for task in client.request("POST", "/task_runs/filter", json=tasks).json():
             client.set_task_run_state(UUID(task["id"]), crashed, force=True)
