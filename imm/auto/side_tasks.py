@@ -13,6 +13,7 @@ from imm.data.examples import Examples
 ENOUGH_CLASSES = 10
 RECONSTRUCTION = 12.0
 RECONSTRUCTED_VALUES = 1024
+DECORRELATION = 32
 
 
 class Reconstruction(nn.Module):
@@ -35,9 +36,9 @@ class Reconstruction(nn.Module):
 
 
 class Rotation(Reconstruction):
-    """Also treat each quarter turn of each class as a class of its own.
+    """Also treat each quarter turn of each class as a class of its own, and keep the features varied.
 
-    Alone, that leaves worse features than a random network's when the first classes are hard to tell apart.
+    Rotation alone leaves worse features than a random network's when the first classes are hard to tell apart.
     """
 
     def __init__(self, width: int, sample: Tensor, strength: float, outputs: int) -> None:
@@ -53,7 +54,17 @@ class Rotation(Reconstruction):
     def loss(self, features: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
         turns = torch.arange(len(labels), device=labels.device) % 4
         turning = nn.functional.cross_entropy(self.head(features), 4 * labels + turns)
-        return turning + super().loss(features, inputs, labels)
+        return turning + collapse(features) + super().loss(features, inputs, labels)
+
+
+def collapse(features: Tensor) -> Tensor:
+    """Grows as features correlate or fall silent, as up to half of a wide layer's otherwise do."""
+    centred = features.float() - features.float().mean(0)
+    scaled = centred / (centred.square().mean(0) + 1e-4).sqrt()
+    # The examples' products have the same sum of squares as the features', and are fewer.
+    squared_correlation = (scaled @ scaled.T / scaled.numel()).float().square().sum()
+    # B examples correlate by 1/B through chance, so a weight above B would pay for silencing features.
+    return min(len(features), DECORRELATION) * squared_correlation - 2 * scaled.square().mean()
 
 
 def side_task(model: nn.Module, head: nn.Linear, examples: Examples) -> Reconstruction | None:

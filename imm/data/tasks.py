@@ -61,6 +61,8 @@ class Options:
     mean: tuple[float, ...] = ()
     """With `std`, replaces the fitted scaling: one value, or one for each channel or column."""
     std: tuple[float, ...] = ()
+    centred: bool = False
+    """Scale images to about zero mean and unit deviation, not to [0, 1]."""
     max_memory_mb: float = 1024
     """Data that decodes to more than this is streamed."""
 
@@ -173,6 +175,8 @@ def _refuse_respellings(classes: Sequence[str]) -> None:
 
 def _fit(train: _Part, options: Options) -> Preprocessing:
     preprocessing = train.items.fit(train.rows)
+    if options.centred and isinstance(preprocessing, ImagePreprocessing):
+        preprocessing = _scaled(preprocessing, (0.5,), (0.25,))
     if options.images and preprocessing != Preprocessing():
         preprocessing = options.images
     if options.mean or options.std:

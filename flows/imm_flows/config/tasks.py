@@ -121,6 +121,7 @@ class Tasks(Section):
         images: "ImagePreprocessing | None" = None,
         mean: tuple[float, ...] = (),
         std: tuple[float, ...] = (),
+        centred: bool = False,
     ) -> "TaskSequence":
         """Read the data. `images` is the model's own preprocessing; a Dataset's tensors never take it."""
         from imm.data import tasks
@@ -137,6 +138,7 @@ class Tasks(Section):
             images=images,
             mean=mean,
             std=std,
+            centred=centred,
             image_size=self.image_size,
             max_memory_mb=self.max_memory_mb,
         )

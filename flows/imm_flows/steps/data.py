@@ -35,6 +35,7 @@ class Data(BaseModel):
     """A trained model's own preprocessing."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    centred: bool = False
 
     def load(self, images: ImagePreprocessing | None) -> TaskSequence:
         raise NotImplementedError
@@ -61,7 +62,9 @@ class StudyData(Data):
     tasks: Tasks
 
     def load(self, images: ImagePreprocessing | None) -> TaskSequence:
-        return self.tasks.load(download_dir=download_folder(), images=images, mean=self.mean, std=self.std)
+        return self.tasks.load(
+            download_dir=download_folder(), images=images, mean=self.mean, std=self.std, centred=self.centred
+        )
 
     @property
     def is_users_code(self) -> bool:
@@ -93,6 +96,7 @@ class BatchData(Data):
             images=images,
             mean=self.mean,
             std=self.std,
+            centred=self.centred,
             image_size=self.image_size,
         )
         task, preprocessing = read_task(self.path, options, label=self.label, ignore=self.ignore)
@@ -130,7 +134,8 @@ class Split(Content):
 def expected_by(model: Model) -> dict[str, Any]:
     """The fields of `Data` that say how this model takes its inputs."""
     images = own_preprocessing(model.name) if model.has_weights else None
-    return {"images": images.to_json() if images else None, "mean": model.mean, "std": model.std}
+    scaling = {"mean": model.mean, "std": model.std, "centred": model.name == "cnn"}
+    return {"images": images.to_json() if images else None, **scaling}
 
 
 def softmaxes(splits: Sequence[Split], outputs: Sequence[str], own: bool) -> Softmaxes:

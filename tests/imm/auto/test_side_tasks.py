@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from imm import from_tensors
-from imm.auto.side_tasks import RECONSTRUCTED_VALUES, Reconstruction, Rotation, side_task
+from imm.auto.side_tasks import RECONSTRUCTED_VALUES, Reconstruction, Rotation, collapse, side_task
 from imm.models.builtin import cnn, mlp
 
 
@@ -36,6 +36,14 @@ def test_rotation_adds_to_the_reconstruction():
         parameter.detach().zero_()
     # Eight equally likely turned classes, and each input one deviation from the centre.
     assert side.loss(torch.ones(2, 3), inputs, torch.tensor([0, 1])).item() == pytest.approx(math.log(8) + 5)
+
+
+def test_collapse_counts_copied_and_silent_features():
+    one, other = torch.tensor([[1.0, 1, -1, -1], [1, -1, 1, -1]])
+    pairs = ((one, other), (one, one), (one, 0 * one))
+    # Four times the mean squared correlation, less twice the share of features that vary.
+    assert [collapse(torch.stack(pair, 1)).item() for pair in pairs] == pytest.approx([0, 2, 0], abs=1e-3)
+    assert collapse(torch.randn(32, 512)) < collapse(torch.randn(32, 512) * (torch.arange(512) % 2))
 
 
 @pytest.mark.parametrize("shape", [(3, 64, 48), (5000,)])

@@ -86,3 +86,9 @@ def test_a_models_preprocessing_applies_to_built_ins(digits):
     sequence = split_by_class(digits, 5, Options(images=images, image_size=16))
     assert (plain.min(), plain.max(), sequence.input_shape) == (0, 1, (3, 16, 16))
     torch.testing.assert_close(everything(sequence.tasks[0].test)[0][:, 2:, ::2, ::2], plain * 2 - 1)
+
+
+def test_centred_images_unless_a_scale_is_given(digits):
+    for options, ends in ((Options(centred=True), (-2, 2)), (Options(centred=True, mean=(0,)), (0, 1))):
+        inputs = everything(split_by_class(digits, 5, options).tasks[0].test)[0]
+        assert (inputs.min(), inputs.max()) == ends
