@@ -36,6 +36,11 @@ def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
 
 
+def _follows_interrupt(error: BaseException | None) -> bool:
+    """A library that is interrupted half-way can fail in its own clean-up."""
+    return error is not None and (not isinstance(error, Exception) or _follows_interrupt(error.__context__))
+
+
 def main() -> None:
     collect_rarely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -45,6 +50,10 @@ def main() -> None:
     except (ImmError, OSError) as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)
+    except Exception as error:
+        if not _follows_interrupt(error):
+            raise
+        sys.exit("Aborted!")
     finally:
         # Only the libraries' exit hooks are left, and an interrupt in one of them would print a traceback.
         for interrupt in (signal.SIGINT, signal.SIGTERM):

@@ -8,6 +8,7 @@ from functools import partial
 
 import pandas as pd
 import psutil
+import pytest
 
 from imm_flows import run_study
 from imm_flows.steps.result import stored_result
@@ -77,6 +78,20 @@ def test_bad_input_is_one_line_and_a_failure(home):
     done = imm("run", "digit")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == "Error: 'digit' is neither a file nor a preset. Did you mean 'digits'?\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "try: raise KeyboardInterrupt\n    finally: assert False",
+        "weakref.finalize(set(), signal.raise_signal, 2); time.sleep(60)",
+    ],
+    ids=["a library's clean-up fails", "it arrives in a finalizer"],
+)
+def test_an_interrupt_aborts_with_no_traceback(body):
+    script = f"import signal, time, weakref\nfrom imm_flows.cli import *\n@imm.command()\ndef work():\n    {body}"
+    done = subprocess.run([sys.executable, "-c", f"{script}\nmain()", "work"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.strip()) == (1, "Aborted!")
 
 
 def test_help_imports_no_heavy_library():
