@@ -49,8 +49,9 @@ def _measure(sources: list[object], method: str) -> tuple[float, float, int]:
 
 
 def _rows() -> Iterator[list[str]]:
-    # A new process for each part, so that the peak memory is its own.
-    with new_workspace(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
+    # A new process for each part, so that the peak memory is its own. A spawned one would inherit this one's.
+    context = multiprocessing.get_context("forkserver")
+    with new_workspace(), ProcessPoolExecutor(1, context, max_tasks_per_child=1) as apart:
         sources, size = apart.submit(_store_posteriors).result()
         for method in ("mean", "mode"):
             taken, reading, memory = apart.submit(_measure, sources, method).result()

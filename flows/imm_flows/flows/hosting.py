@@ -69,7 +69,9 @@ def _server() -> Iterator[None]:
             stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))
         try:
             with ExitStack() as recording:
-                if not os.environ.get("PREFECT_API_URL"):
+                if os.environ.get("PREFECT_API_URL"):
+                    recording.callback(EventsWorker.drain_all, timeout=10)  # or it logs a warning at exit
+                else:
                     recording.callback(wait_until_recorded)
                 yield
         except httpx.HTTPError as error:
