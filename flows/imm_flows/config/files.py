@@ -94,8 +94,8 @@ def _in_lower_case(schema: Any, value: Any) -> Any:
     if not isinstance(value, dict):
         return value.lower() if isinstance(value, str) and value.lower() in parts else value
     fields = {name: field for part in parts for name, field in fields_of(part).items()}
-    names = {key: lower for key in value if (lower := str(key).lower()) in fields and lower not in value}
-    return {names.get(key, key): _in_lower_case(fields.get(names.get(key, key)), item) for key, item in value.items()}
+    names = [lower if (lower := str(key).lower()) in fields and lower not in value else key for key in value]
+    return {name: _in_lower_case(fields.get(name), item) for name, item in zip(names, value.values(), strict=True)}
 
 
 def _parts(annotation: Any) -> list[Any]:
