@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from uuid import UUID
 
 from prefect import get_client
-from prefect.client.schemas.objects import State
+from prefect.client.schemas.objects import TERMINAL_STATES, State
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
@@ -16,7 +16,6 @@ from prefect.states import Crashed
 from imm_flows.store.workspace import Workspace
 
 RECORDING_SECONDS = 60
-FINAL_STATES = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 latest_task_run: deque[str] = deque(maxlen=1)
 
@@ -30,7 +29,7 @@ def wait_until_recorded() -> None:
         while latest_task_run and time.monotonic() < deadline:
             query = {"task_runs": {"id": {"any_": [latest_task_run[0]]}}}
             last = client.request("POST", "/task_runs/filter", json=query).json()
-            if last and last[0]["state_type"] in FINAL_STATES:
+            if last and last[0]["state_type"] in TERMINAL_STATES:
                 break
             time.sleep(0.05)
     latest_task_run.clear()
@@ -66,7 +65,7 @@ def _mark_crashed(id_or_tag: str) -> None:
     tasks = flows | {"task_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         for flow in client.request("POST", "/flow_runs/filter", json=flows).json():
-            if flow["state_type"] not in FINAL_STATES:
+            if flow["state_type"] not in TERMINAL_STATES:
                 client.set_flow_run_state(flow["id"], crashed, force=True)
         for task in client.request("POST", "/task_runs/filter", json=tasks).json():
             client.set_task_run_state(UUID(task["id"]), crashed, force=True)

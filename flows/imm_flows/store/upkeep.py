@@ -40,11 +40,14 @@ class Survey:
             roots.append(version.run_id or "")
             if update := version.tags.get("update"):
                 roots.append(update)
-                if update not in survey.runs or not is_live(survey.runs[update]):
+                if not survey._has_live(update):
                     lost = Ref(run_id=update, kind="update", digest="")
                     survey.lost[lost] = f"version {version.version} of {version.name}"
         survey._follow(roots)
         return survey
+
+    def _has_live(self, run_id: str) -> bool:
+        return run_id in self.runs and is_live(self.runs[run_id])
 
     def _follow(self, pending: list[str]) -> None:
         twins = {run.data.tags.get(DIGEST_TAG): run_id for run_id, run in self.runs.items() if is_live(run)}
@@ -61,13 +64,12 @@ class Survey:
             refs = list(refs_in(step))
             if run.data.tags[KIND_TAG] in ("study", "report"):
                 # These only list rows. Once one of them is deleted, they hold nothing else back.
-                rows = [self.runs.get(ref.run_id) for ref in refs if ref.kind == "result"]
-                if not all(row and is_live(row) for row in rows):
+                if not all(self._has_live(ref.run_id) for ref in refs if ref.kind == "result"):
                     continue
                 pending += step.get("steps", ())
             for ref in refs:
                 pending.append(ref.run_id)
-                if ref.run_id not in self.runs or not is_live(self.runs[ref.run_id]):
+                if not self._has_live(ref.run_id):
                     if ref.digest in twins:
                         pending.append(twins[ref.digest])
                     else:
