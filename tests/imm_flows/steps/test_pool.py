@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from distributed import Client
 
 from imm import ImmError
 from imm_flows import run_study
@@ -66,6 +67,10 @@ def test_a_cluster_that_loses_a_worker_equals_the_serial_run(pipeline, study, on
         for home in homes:
             worker = ["-m", "dask", "worker", address, "--no-nanny", "--nthreads", "2", "--resources", "GPU=1", *quiet]
             stack.enter_context(Server("worker", worker, {"IMM_HOME": str(home), "MLFLOW_TRACKING_URI": ""}, 0))
+        # Else one worker can finish the study while the other is still starting.
+        with Client(address, timeout=120, set_as_default=False) as client:
+            client.wait_for_workers(2, timeout=120)
+            client.run(exec, "import imm_flows.steps.worker, torch._dynamo", {})
 
         def kill_a_worker_in_training():
             eventually(lambda: len(set(query(pipeline / "mlflow.db", f"{TRAINING} AND status = 'RUNNING'"))) == 2)
