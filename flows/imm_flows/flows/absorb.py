@@ -4,8 +4,6 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from mlflow.exceptions import MlflowException
-
 from imm.errors import ImmError
 from imm.evaluation.gate import Check
 from imm.seeds import derive_seed
@@ -23,6 +21,7 @@ from imm_flows.steps.start import File, Start
 from imm_flows.steps.update import Judge, Update
 from imm_flows.steps.work import open_posterior
 from imm_flows.store.records import Ref, Source, json_digest
+from imm_flows.store.store import unless_it_exists
 
 IMAGE_MODEL = Model(name="resnet18.a1_in1k", pretrained=True)
 # A pretrained network sees too little in tiny images, and gains nothing from enlarging them much.
@@ -167,11 +166,8 @@ class Absorption:
     def _register(self, model: Ref, run_id: str) -> int:
         """Add a version that names the update, unless a run that was cut short already has."""
         client, name = self.run.store.client, self.project.name
-        try:
+        with unless_it_exists():
             client.create_registered_model(name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
         # A server accepts a version only from the run that holds its files.
         holder = self.run.store.resolve(model).info
         for version in client.search_model_versions(f"run_id = '{holder.run_id}'"):

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -93,18 +94,16 @@ class Store:
             if name in self._experiments:
                 break
             free = name if attempt == 1 else f"{name} ({attempt})"
-            with self.workspace.lock("experiments"):
-                found = self.client.get_experiment_by_name(free)
-                if found is None:
-                    self._experiments[name] = self._create_experiment(free)
-                elif found.lifecycle_stage == "active":
-                    self._experiments[name] = found.experiment_id
+            found = self.client.get_experiment_by_name(free) or self._create_experiment(free)
+            if found.lifecycle_stage == "active":
+                self._experiments[name] = found.experiment_id
         return self._experiments[name]
 
-    def _create_experiment(self, name: str) -> str:
+    def _create_experiment(self, name: str) -> Experiment:
         location = None if self.is_server else (self.workspace.artifacts / "runs").as_uri()
-        tags = {"mlflow.experimentKind": "custom_model_development"}
-        return self.client.create_experiment(name, location, tags)
+        with unless_it_exists():
+            self.client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+        return cast(Experiment, self.client.get_experiment_by_name(name))
 
     def search(
         self, experiment_ids: list[str], condition: str, limit: int | None = None, view: int = ViewType.ACTIVE_ONLY
@@ -244,6 +243,16 @@ class Store:
         stored = json.loads(self.file(run, RECORD_FILE).read_bytes())
         ref = Ref(run_id=run.info.run_id, kind=stored["kind"], digest=stored["digest"])
         return Record(ref, run.info.run_name, stored["step"], stored["values"], stored["seconds"], stored["size"])
+
+
+@contextmanager
+def unless_it_exists() -> Iterator[None]:
+    """For creating something by name. Another machine may do so first, and no lock reaches it."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
 
 
 def _is_id(text: str) -> bool:

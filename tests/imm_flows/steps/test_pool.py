@@ -1,5 +1,4 @@
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -16,10 +15,22 @@ from tests.imm_flows.processes import IMM, eventually, query, servers_of
 
 TRAINING = "SELECT value FROM tags JOIN runs USING (run_uuid) WHERE key = 'imm.workspace' AND name LIKE 'train%'"
 
+# The process that gets to remove the fuse dies in the middle of a training step.
+FATAL_MODEL = """
+import contextlib, os, signal
+from torch import nn
 
-@pytest.fixture
-def study(write_study):
-    return write_study(learners=["weight", "l2"], seeds=[0, 1], training={"epochs": 30, "batch_size": 8})
+class Fuse(nn.Module):
+    def forward(self, inputs):
+        if self.training and inputs.requires_grad:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove("fuse")
+                os.kill(os.getpid(), signal.SIGKILL)
+        return inputs
+
+def make():
+    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(), Fuse(), nn.Linear(16, 2))
+"""
 
 
 @pytest.fixture
@@ -43,8 +54,9 @@ def serial_digests(study, tmp_path, monkeypatch):
 
 
 def test_local_processes_end_with_a_killed_command_and_then_equal_the_serial_run(
-    pipeline, study, one_thread, tmp_path, monkeypatch
+    pipeline, write_study, one_thread, tmp_path, monkeypatch
 ):
+    study = write_study(learners=["weight", "l2"], seeds=[0, 1], training={"epochs": 30, "batch_size": 8})
     with subprocess.Popen([*IMM, "run", study, "--workers", "2"], stderr=subprocess.DEVNULL) as killed:
         eventually(lambda: query(pipeline / "mlflow.db", TRAINING))
         assert len(servers_of(pipeline)) == 3
@@ -55,7 +67,10 @@ def test_local_processes_end_with_a_killed_command_and_then_equal_the_serial_run
     assert digests(frame) == serial_digests(study, tmp_path, monkeypatch)
 
 
-def test_a_cluster_that_loses_a_worker_equals_the_serial_run(pipeline, study, one_thread, tmp_path, monkeypatch):
+def test_a_cluster_that_loses_a_worker_equals_the_serial_run(pipeline, write_study, one_thread, tmp_path, monkeypatch):
+    (tmp_path / "net.py").write_text(FATAL_MODEL)
+    (tmp_path / "fuse").touch()
+    study = write_study(model="net.py:make", learners=["weight", "l2"], seeds=[0, 1])
     address = f"tcp://{HOST}:{(port := free_port())}"
     with pytest.raises(ImmError, match="need shared servers"):
         run_study(study, dask=address)
@@ -63,25 +78,14 @@ def test_a_cluster_that_loses_a_worker_equals_the_serial_run(pipeline, study, on
         monkeypatch.setenv("MLFLOW_TRACKING_URI", stack.enter_context(mlflow_server()).url)
         quiet = ["--host", HOST, "--no-dashboard", "--dashboard-address", f"{HOST}:0"]
         stack.enter_context(Server("scheduler", ["-m", "dask", "scheduler", "--port", str(port), *quiet], {}, port))
-        homes = [tmp_path / "first", tmp_path / "second"]
-        for home in homes:
+        for home in (tmp_path / "first", tmp_path / "second"):
             worker = ["-m", "dask", "worker", address, "--no-nanny", "--nthreads", "2", "--resources", "GPU=1", *quiet]
             stack.enter_context(Server("worker", worker, {"IMM_HOME": str(home), "MLFLOW_TRACKING_URI": ""}, 0))
-        # Else one worker can finish the study while the other is still starting.
         with Client(address, timeout=120, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=120)
-            client.run(exec, "import imm_flows.steps.worker, torch._dynamo", {})
-
-        def kill_a_worker_in_training():
-            eventually(lambda: len(set(query(pipeline / "mlflow.db", f"{TRAINING} AND status = 'RUNNING'"))) == 2)
-            for process in servers_of(homes[0]):
-                if "-I" not in process.cmdline():
-                    process.kill()
-
-        with ThreadPoolExecutor() as beside:
-            killing = beside.submit(kill_a_worker_in_training)
             frame = run_study(study, dask=address)
-            killing.result()
+            assert len(client.nthreads()) == 1
+        assert query(pipeline / "mlflow.db", f"{TRAINING} AND status = 'KILLED'")
         assert not query(pipeline / "mlflow.db", "SELECT 1 FROM runs WHERE status = 'RUNNING'")
         on_cluster = digests(frame)
     assert on_cluster == serial_digests(study, tmp_path, monkeypatch)
