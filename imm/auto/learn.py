@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from imm.auto.anchor import CovarianceAnchor
 from imm.auto.policy import clearly_lost, evidence_share, keeps_trained_head, moment_head, vote, votes_of
-from imm.auto.probe import Probe, moments_before, sample_of
+from imm.auto.probe import Probe, first_taps, moments_before
 from imm.auto.side_tasks import side_task
 from imm.models.outputs import Inputs, evaluating, logits_of
 from imm.moments.classes import Moments
-from imm.moments.features import feature_batches, features_and_logits, linear_head
+from imm.moments.features import features_and_logits, linear_head
+from imm.moments.heads import use_own_weights
 from imm.moments.linear import linear_rows, whitener
-from imm.moments.quadratic import use_quadratic_head
+from imm.moments.taps import taps_of
 from imm.posterior import Posterior
 from imm.seeds import derive_seed, seeded
 from imm.training.descent import make_optimizer
@@ -34,7 +35,8 @@ def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0) -> 
     `lesson.notes["training"]` says how: `fresh`, `anchored`, `gentle`, or `none` if the trunk stays.
     """
     previous = lesson.earlier[-1] if lesson.earlier else None
-    use_quadratic_head(linear_head(lesson.model, lesson.head), None)
+    linear_head(lesson.model, lesson.head)
+    use_own_weights(lesson.model, lesson.head)
     lesson = replace(lesson, settings=replace(lesson.settings, schedule="cosine"))
     if previous is None and not pretrained:
         lesson.notes["training"] = "fresh"
@@ -84,16 +86,18 @@ def _learn_gently(lesson: Lesson, previous: Posterior | None) -> bool:
     trunk = nn.ParameterList(one for one in model.parameters() if one.requires_grad and id(one) not in own)
     if not trunk:
         return False
-    moments = moments_before(layer, previous).add(feature_batches(model, head, sample_of(lesson.examples)))
-    for parameter, rows in zip(layer.parameters(), linear_rows(moments, layer.bias is not None), strict=True):
-        parameter.detach().copy_(rows)
-    scale = whitener(moments).to(layer.weight)
+    taps = taps_of(previous) if previous else first_taps(model, head, lesson.examples)
+    still = Probe.run(model, head, taps, lesson.examples, lesson.validation)
+    earlier = moments_before(layer, previous, still.width)
+    moments = earlier.add([(still.features, still.labels)])
+    scale, weight, bias = (one.to(layer.weight) for one in (whitener(moments), *linear_rows(moments)))
     start = copy.deepcopy(model).eval().requires_grad_(False)
 
     def loss(inputs: Inputs, labels: Tensor) -> Tensor:
         with evaluating(model):
-            features, logits = features_and_logits(model, head, inputs)
-        drift = (features - features_and_logits(start, head, inputs)[0]) @ scale
+            features, _ = features_and_logits(model, head, inputs, taps)
+        drift = (features - features_and_logits(start, head, inputs, taps)[0]) @ scale
+        logits = nn.functional.linear(features, weight, bias)
         return _cross_entropy(lesson, logits / TEMPERATURE, labels) + DISTILLATION * drift.square().mean()
 
     settings = replace(lesson.settings, learning_rate=GENTLY * lesson.settings.learning_rate, batch_norm="freeze")
@@ -101,9 +105,9 @@ def _learn_gently(lesson: Lesson, previous: Posterior | None) -> bool:
     model.zero_grad()
     # A later task's move is judged when it is merged. The first has no merge, so it is judged here.
     if previous is None:
-        now, then = (Probe.run(one, head, lesson.examples, lesson.validation) for one in (model, start))
-        moved, still = (probe.logits(moments_before(layer, None), lesson.softmaxes) for probe in (now, then))
-        if not len(moved) or clearly_lost(vote(moved, still, now.held_out_labels)):
+        now = Probe.run(model, head, taps, lesson.examples, lesson.validation)
+        moved, unmoved = (probe.logits(earlier, lesson.softmaxes) for probe in (now, still))
+        if not len(moved) or clearly_lost(vote(moved, unmoved, now.held_out_labels)):
             model.load_state_dict(start.state_dict())
             return False
     return True

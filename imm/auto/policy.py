@@ -9,7 +9,7 @@ from torch import Tensor
 from imm.moments.classes import Moments
 from imm.posterior import Posterior
 
-Head = Literal["trained", "linear", "quadratic"]
+Head = Literal["trained", "linear", "deep", "quadratic"]
 
 # A class's own covariance is worth using once it has this many examples for each feature.
 EXAMPLES_PER_FEATURE = 3

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from imm.data.examples import Examples
+from imm.evaluation.accuracy import batch_size_for
+from imm.hardware import device_of
 from imm.models.head import load_posterior
 from imm.moments.carry import Carry
 from imm.moments.classes import Moments
 from imm.moments.features import features_of, linear_head
+from imm.moments.heads import use_own_weights
 from imm.moments.linear import linear_rows
-from imm.moments.quadratic import use_quadratic_head
+from imm.moments.taps import Tap, choose_taps
 from imm.posterior import Posterior
 from imm.training.losses import Softmaxes, restrictor
 
@@ -34,17 +37,23 @@ def sample_of(examples: Examples, size: int = SAMPLE) -> Examples:
 
 
 def load_weights(model: nn.Module, posterior: Posterior) -> nn.Linear:
-    """Load the posterior's mean, without any quadratic head, and return the head's layer."""
+    """Load the posterior's mean, without any deep or quadratic head, and return the head's layer."""
     load_posterior(model, replace(posterior, details={}))
     layer = linear_head(model, posterior.head)
-    use_quadratic_head(layer, None)
+    use_own_weights(model, posterior.head)
     return layer
 
 
-def moments_before(layer: nn.Linear, previous: Posterior | None) -> Moments:
-    """The earlier tasks' moments, with a row for each of this head's outputs."""
+def first_taps(model: nn.Module, head: Sequence[str], examples: Examples) -> list[Tap]:
+    sample = sample_of(examples, 128)
+    inputs, _ = next(sample.batches(max(32, batch_size_for(sample)), device=device_of(model), seed=0))
+    return choose_taps(model, linear_head(model, head), inputs)
+
+
+def moments_before(layer: nn.Linear, previous: Posterior | None, width: int) -> Moments:
+    """The earlier tasks' moments of `width` features, with a row for each of this head's outputs."""
     if previous is None:
-        return Moments.empty(layer.out_features, layer.in_features)
+        return Moments.empty(layer.out_features, width)
     return Moments.of(previous).grown(layer.out_features)
 
 
@@ -58,14 +67,17 @@ class Probe:
     held_out_labels: Tensor
 
     @classmethod
-    def run(cls, model: nn.Module, head: Sequence[str], train: Examples, validation: Examples) -> "Probe":
+    def run(
+        cls, model: nn.Module, head: Sequence[str], taps: Sequence[Tap], train: Examples, validation: Examples
+    ) -> "Probe":
         train, validation = sample_of(train), sample_of(validation)
-        return cls(
-            features_of(model, head, train),
-            train.labels,
-            features_of(model, head, validation),
-            validation.labels,
-        )
+        features = features_of(model, head, taps, train)
+        held_out = features_of(model, head, taps, validation) if len(validation) else features[:0]
+        return cls(features, train.labels, held_out, validation.labels)
+
+    @property
+    def width(self) -> int:
+        return self.features.shape[1]
 
     def carry(self, moments: Moments, before: "Probe") -> tuple[Moments, float | None]:
         """Move moments from the trunk of `before` to this one. The error is None with nothing held out."""

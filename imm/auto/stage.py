@@ -16,7 +16,7 @@ from imm.hardware import device_of, fast_products
 from imm.models.head import add_classes, find_head
 from imm.models.restore import restore
 from imm.moments.features import linear_head
-from imm.moments.quadratic import use_quadratic_head
+from imm.moments.heads import use_own_weights
 from imm.posterior import Posterior
 from imm.seeds import seeded
 from imm.training.lesson import Lesson
@@ -37,7 +37,7 @@ def learn_task(
     method: Literal["auto", "frozen", "untrained"] = "auto",
     pretrained: bool = False,
     task_identity: bool = False,
-    quadratic: bool = True,
+    plain_head: bool = False,
     decay: float = 1.0,
     seed: int = 0,
 ) -> Posterior:
@@ -53,7 +53,7 @@ def learn_task(
         method: `frozen` moves no trunk that is trained, and `untrained` none at all.
         pretrained: Whether the model's trunk is trained before the first task. Its head is discarded.
         task_identity: Whether an example competes only within its own task's classes.
-        quadratic: Whether the head may be quadratic, which a plain state dict cannot hold.
+        plain_head: Rules out the deep and the quadratic head, which a state dict cannot hold.
         decay: The share of its weight that earlier evidence keeps.
         seed: Seeds the training.
     """
@@ -68,7 +68,8 @@ def learn_task(
     else:
         head = previous.head
         load_weights(model, previous)
-    use_quadratic_head(linear_head(model, head), None)
+    linear_head(model, head)
+    use_own_weights(model, head)
     known = previous.classes if previous else ()
     with seeded(seed):
         everything = add_classes(model, head, known, names)
@@ -88,7 +89,7 @@ def learn_task(
     alpha = choose_alpha(model, previous, trained, train, validation, decay=decay, softmaxes=softmaxes)
     merged = merge_trunks(previous, trained, alpha, decay)
     result = set_head(
-        calibrate(model, previous, merged, train, validation, decay=decay, softmaxes=softmaxes, quadratic=quadratic)
+        calibrate(model, previous, merged, train, validation, decay=decay, softmaxes=softmaxes, plain_head=plain_head)
     )
     restore(model, result)
     return result

@@ -10,6 +10,7 @@ from imm.curvature.covariance import estimate_covariances
 from imm.data.examples import Examples
 from imm.evaluation.accuracy import batch_size_for, score
 from imm.merging.merge import merge
+from imm.moments.taps import taps_of
 from imm.posterior import Posterior
 from imm.training.losses import Softmaxes
 
@@ -73,8 +74,9 @@ def choose_alpha(
     def hold(alpha: float) -> nn.Linear:
         return load_weights(model, merge_trunks(previous, trained, alpha, decay))
 
-    earlier = moments_before(hold(0.0), previous).decayed(decay)
-    still = Probe.run(model, trained.head, train, validation)
+    layer, taps = hold(0.0), taps_of(previous)
+    still = Probe.run(model, trained.head, taps, train, validation)
+    earlier = moments_before(layer, previous, still.width).decayed(decay)
     to_beat = still.accuracy(earlier, softmaxes)
     if trained.details["training"] == "anchored":
         hold(ANCHORED_ALPHA)
@@ -83,7 +85,7 @@ def choose_alpha(
     share = evidence_share(previous, trained.count, decay)
     for alpha in (share, share / 3):
         hold(alpha)
-        moved = Probe.run(model, trained.head, train, validation)
+        moved = Probe.run(model, trained.head, taps, train, validation)
         carried, error = moved.carry(earlier, still)
         if error is not None and error <= MOST_CARRY_ERROR and moved.accuracy(carried, softmaxes) > to_beat:
             return alpha

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from imm.curvature.products import add_row_squares, add_weight_squares, product_type
+from imm.models.small_maps import conv2d
 
 Arguments = dict[str, Any]
 Function = Callable[..., Tensor]
@@ -34,7 +35,7 @@ class Rule:
         """The layer's output for all the examples."""
         inputs = arguments["input"]
         if self.channels_first:
-            output = function(**arguments | {"input": inputs.flatten(0, 1)})
+            output = (conv2d if function is F.conv2d else function)(**arguments | {"input": inputs.flatten(0, 1)})
             shape = (*inputs.shape[:2], *output.shape[1:])
         else:
             output = function(**arguments)

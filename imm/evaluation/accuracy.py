@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from imm.data.examples import Examples
 from imm.hardware import device_of, fast_products
 from imm.models.outputs import evaluating, logits_of
+from imm.models.small_maps import fast_small_maps
 from imm.training.losses import Softmaxes, restrictor
 
 _VALUES_IN_BATCH = 2**20
@@ -30,7 +31,7 @@ def logit_batches(model: nn.Module, examples: Examples) -> Iterator[tuple[Tensor
     """Yield logits and labels in order, from the model in evaluation mode."""
     with evaluating(model):
         for inputs, labels in examples.batches(batch_size_for(examples), device=device_of(model)):
-            with fast_products():
+            with fast_products(), fast_small_maps(model):
                 logits = logits_of(model, inputs)
             yield logits, labels
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from imm.errors import ImmError
 from imm.posterior import Posterior
 
-# With more numbers than this in all classes' covariances, one pooled covariance is kept.
-MOST_NUMBERS = 2**25
+# With more numbers than this in all classes' covariances, or more features than this, they are pooled into one.
+MOST_NUMBERS, WIDEST = 2**25, 1024
 # Features are summed in chunks of about this many, since an update costs the same for a few.
 CHUNK = 4096
 
@@ -28,7 +28,7 @@ class Moments:
 
     @classmethod
     def empty(cls, classes: int, width: int) -> "Moments":
-        kept = classes if classes * width**2 <= MOST_NUMBERS else 1
+        kept = classes if classes * width**2 <= MOST_NUMBERS and width <= WIDEST else 1
         return cls(torch.zeros(classes), torch.zeros(classes, width), torch.zeros(kept, width, width))
 
     @classmethod
@@ -48,6 +48,10 @@ class Moments:
             return replace(grown, covariances=self.pooled()[None])
         grown.covariances[:rows] = self.covariances
         return grown
+
+    def first(self, width: int) -> "Moments":
+        """The moments of the first `width` features alone."""
+        return Moments(self.counts, self.means[:, :width], self.covariances[:, :width, :width])
 
     def tensors(self) -> dict[str, Tensor]:
         return dict(vars(self))
@@ -78,17 +82,19 @@ class Moments:
         """The moments of the earlier examples and these features and labels together (Chan's update)."""
         counts, means, covariances = (tensor.clone() for tensor in vars(self).values())
         for features, labels in _chunks(batches):
+            earlier, spreads = counts.clone(), {}
             for label in labels.unique().tolist():
                 own = features[labels == label]
                 before, added, mean = float(counts[label]), len(own), own.mean(0)
                 shift, share = mean - means[label], added / (before + added)
-                spread = torch.cat([own - mean, shift[None] * (before * share) ** 0.5])
-                weight = float(counts.sum()) if self.is_pooled else before
-                covariances[0 if self.is_pooled else label].addmm_(
-                    spread.T, spread, beta=weight / (weight + added), alpha=1 / (weight + added)
-                )
+                spreads[label] = torch.cat([own - mean, shift[None] * (before * share) ** 0.5])
                 means[label] += share * shift
                 counts[label] += added
+            if self.is_pooled:
+                spreads = {0: torch.cat([*spreads.values()])}
+            for row, spread in spreads.items():
+                before, now = (float(one.sum() if self.is_pooled else one[row]) for one in (earlier, counts))
+                covariances[row].addmm_(spread.T, spread, beta=before / now, alpha=1 / now)
         return Moments(counts, means, covariances)
 
 

@@ -32,6 +32,6 @@ def linear_rows(moments: Moments, has_bias: bool = True) -> tuple[Tensor, ...]:
     if not has_bias:
         return (torch.linalg.solve(within + means.T @ means / seen.sum(), means.T).T.float(),)
     centre = means[seen].mean(0)
-    weight = torch.linalg.solve(within, (means - centre).T).T * seen[:, None]
+    weight = torch.cholesky_solve((means - centre).T, torch.linalg.cholesky(within)).T * seen[:, None]
     bias = torch.where(seen, -(weight * (means + centre)).sum(1) / 2, NEVER)
     return weight.float(), bias.float()

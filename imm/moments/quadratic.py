@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from imm.moments.classes import Moments, with_ridge
 from imm.moments.linear import NEVER, ridge_of
-from imm.posterior import Posterior
 
 # Student's t, unlike a Gaussian, forgives an example for being far from every class.
 DEGREES_OF_FREEDOM = 3
@@ -45,23 +44,3 @@ class QuadraticHead(nn.Module):
         scores = -power * (DEGREES_OF_FREEDOM + distances).log() - self.log_volumes
         logits = scores.new_full((len(features), self.outputs), NEVER)
         return logits.index_copy(1, self.rows, scores - scores.amax(1, keepdim=True))
-
-
-def is_quadratic(posterior: Posterior) -> bool:
-    return bool(posterior.moments and posterior.details.get("head") == "quadratic")
-
-
-def use_quadratic_head(layer: nn.Module, posterior: Posterior | None) -> None:
-    """Have the head's layer answer with the posterior's quadratic head if it has one, else by its weights."""
-    if posterior is None or not is_quadratic(posterior):
-        layer._modules.pop("quadratic", None)
-        return
-    device = layer.get_parameter("weight").device
-    layer.add_module("quadratic", QuadraticHead(Moments.of(posterior)).to(device))
-    if _answer not in layer._forward_hooks.values():
-        layer.register_forward_hook(_answer)
-
-
-def _answer(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
-    head = layer._modules.get("quadratic")
-    return outputs if head is None else head(inputs[0]).to(outputs.dtype)

@@ -1,12 +1,14 @@
 """Dropout masks cut from a table of random bits, since on a CPU drawing them costs as much as a small layer."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
+
+from imm.models.forwards import replaced_forward
 
 # A mask is a window of at most this many entries, at one of this many places in the table.
 _WINDOW = 2**20
@@ -33,19 +35,6 @@ def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:
     if not layer.training or not layer.p:
         return inputs
     return inputs * dropout_mask(inputs, inputs.shape, layer.p)
-
-
-@contextmanager
-def replaced_forward(layers: Iterable[nn.Module], forward: Callable[..., Tensor]) -> Iterator[None]:
-    """Run `forward(layer, inputs)` for these layers inside the block, except those replaced already."""
-    free = {layer for layer in layers if "forward" not in vars(layer)}
-    for layer in free:
-        vars(layer)["forward"] = partial(forward, layer)
-    try:
-        yield
-    finally:
-        for layer in free:
-            del vars(layer)["forward"]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import nn
 from imm.data.examples import Examples
 from imm.errors import ImmError
 from imm.hardware import device_of, fast_products, keep_freed_memory, pick_precision
+from imm.models.small_maps import fast_small_maps
 from imm.seeds import derive_seed, seeded
 from imm.training.descent import Penalty, descent, make_optimizer
 from imm.training.dropout import fast_dropout
@@ -69,6 +70,7 @@ def train(
         training_mode(model, settings) as needs_pairs,
         channels_last(model, optimizer, rehearse),
         fast_dropout(model),
+        fast_small_maps(model),
         fast_products(),
     ):
         for epoch in range(saved.load() if saved else 0, settings.epochs):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from imm.errors import ImmError
+from imm.models.forwards import replaced_forward
 from imm.models.head import WEIGHT_LAYERS, call_order
 from imm.models.outputs import Inputs
-from imm.training.dropout import dropout_mask, replaced_forward
+from imm.training.dropout import dropout_mask
 
 
 class L2Transfer:

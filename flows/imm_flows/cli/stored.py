@@ -89,9 +89,9 @@ def export(model: str, file: Path) -> None:
     """Write a stored model's state dict as safetensors. MODEL is a run id or a project file."""
     from imm_flows import prediction
 
-    if prediction.export(model, file).details.get("head") == "quadratic":
+    if (head := prediction.export(model, file).details.get("head")) in ("deep", "quadratic"):
         click.echo(
-            "This model's head is quadratic, which a state dict cannot hold: the file has the linear head of the same "
+            f"This model's head is {head}, which a state dict cannot hold: the file has the linear head of the same "
             "moments, which is less accurate. imm_flows.load_model gives the whole model."
         )
     click.echo(f"Wrote {file}.")

@@ -10,5 +10,5 @@ class Auto(Section):
 
     decay: float = Field(default=1.0, gt=0, le=1)
     """The share of its weight that earlier evidence keeps at each new task. Below 1 for drifting data."""
-    quadratic: bool = True
-    """Allow a head with a covariance for each class. Turn it off if the plain state dict must be the model."""
+    plain_head: bool = False
+    """Use only heads that a state dict holds, so that it is the whole model. They are less accurate."""

@@ -80,7 +80,7 @@ class AutoStage:
             fold = Fold(label=f"merge {label}", previous=previous, weights=weights, alpha=alpha, decay=decay)
             weights = (run(fold).ref,)
         calibrated = run(
-            Calibrate(label=f"calibrate {label}", weights=weights, quadratic=self.options.quadratic, **current)
+            Calibrate(label=f"calibrate {label}", weights=weights, plain_head=self.options.plain_head, **current)
         )
         weights += (calibrated.ref,)
         return (*weights, run(SetHead(label=f"head {label}", calibrated=weights)).ref)

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
 from imm.auto.calibration import calibrate, set_head
+from imm.auto.policy import votes_of
 from imm.auto.trunk import choose_alpha, merge_trunks
 from imm.data.examples import concatenate
 from imm.moments.classes import Moments
 from imm.moments.features import feature_batches
+from imm.moments.heads import DEEP_ROWS
+from imm.moments.taps import taps_of
 from imm.posterior import Posterior
 from imm_flows.steps.data import DATA_CODE, Split, softmaxes
 from imm_flows.steps.merge import Derived
@@ -62,10 +65,10 @@ class Calibrate(OnCurrentTask):
 
     kind: ClassVar[str] = "calibrate"
 
-    quadratic: bool
+    plain_head: bool
 
     def compute(self, work: Work) -> Values:
-        calibrated = self.call(calibrate, work, quadratic=self.quadratic)
+        calibrated = self.call(calibrate, work, plain_head=self.plain_head)
         work.save(Posterior({}, moments=calibrated.moments, details=calibrated.details))
         work.run.params["head"] = calibrated.details["head"]
         if (error := calibrated.details["carry_error"]) is not None:
@@ -105,7 +108,8 @@ class SetHead(Derived):
 
     def derive(self, store: Store) -> Posterior:
         posterior = set_head(open_posterior(store, self.calibrated))
-        return Posterior({name: posterior.mean[name] for name in posterior.head})
+        deep = {name: posterior.moments[name] for name in DEEP_ROWS if name in posterior.moments}
+        return Posterior({name: posterior.mean[name] for name in posterior.head}, moments=deep)
 
 
 class AddHeldOut(Step):
@@ -123,6 +127,7 @@ class AddHeldOut(Step):
     def compute(self, work: Work) -> Values:
         merged = work.load(self.weights)
         examples = concatenate([split.labelled_for(merged.classes) for split in self.splits])
-        moments = Moments.of(merged).add(feature_batches(work.model(self.network, merged), merged.head, examples))
-        work.save(Posterior({}, moments={**merged.moments, **moments.tensors()}, details=merged.details))
+        model = work.model(self.network, merged)
+        moments = Moments.of(merged).add(feature_batches(model, merged.head, taps_of(merged), examples))
+        work.save(Posterior({}, moments={**moments.tensors(), "votes": votes_of(merged)}, details=merged.details))
         return {"examples": len(examples)}

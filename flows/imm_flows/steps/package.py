@@ -21,7 +21,7 @@ import imm
 from imm.evaluation.predictor import IMAGE_COLUMN
 from imm.factories import source_files
 from imm.models.catalogue import locate
-from imm.moments.quadratic import is_quadratic
+from imm.moments.heads import head_tensors
 from imm.posterior import Posterior
 from imm_flows.projects import served
 from imm_flows.steps.network import Network
@@ -49,8 +49,7 @@ class Package(Step):
             warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept
             data = Path(scratch) / "imm"
             (data / served.SOURCE).mkdir(parents=True)
-            moments = posterior.moments if is_quadratic(posterior) else {}
-            replace(posterior, covariances={}, moments=moments).save(data / served.POSTERIOR)
+            replace(posterior, covariances={}, moments=head_tensors(posterior)).save(data / served.POSTERIOR)
             arguments = self.network.arguments() | {"name": self._bundle_source(data / served.SOURCE)}
             (data / served.NETWORK).write_text(json.dumps(arguments))
             with zipfile.ZipFile(data / served.LIBRARY, "w", zipfile.ZIP_DEFLATED) as library:

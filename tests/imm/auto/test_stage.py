@@ -87,9 +87,9 @@ def test_permuted_tasks_keep_a_trained_head_and_state_of_one_size():
 
 def test_large_classes_get_a_quadratic_head_unless_it_is_ruled_out():
     accuracy = {}
-    for quadratic in (True, False):
+    for plain_head in (True, False):
         model = network(32)
-        posterior = learn(model, map(task, PAIRS), quadratic=quadratic, method="untrained")
+        posterior = learn(model, map(task, PAIRS), plain_head=plain_head, method="untrained")
         accuracy[posterior.details["head"]] = score(model, examples(range(10))).accuracy
     assert accuracy["quadratic"] > accuracy["linear"]
 

@@ -10,8 +10,9 @@ from imm.moments import classes
 from imm.moments.carry import Carry
 from imm.moments.classes import Moments
 from imm.moments.estimate import estimate_accuracy
+from imm.moments.heads import use_moment_head
 from imm.moments.linear import NEVER, linear_rows, ridge_of
-from imm.moments.quadratic import DEGREES_OF_FREEDOM, QuadraticHead, use_quadratic_head
+from imm.moments.quadratic import DEGREES_OF_FREEDOM, QuadraticHead
 
 
 def cloud(count=600, width=4, seed=0):
@@ -108,10 +109,10 @@ def test_a_layer_answers_with_the_quadratic_head_and_keeps_its_state_dict():
     features, labels = cloud()
     moments, layer = moments_of(features, labels), nn.Linear(4, 3)
     plain = layer(features)
-    use_quadratic_head(layer, posterior_of(moments, "quadratic"))
+    use_moment_head(layer, posterior_of(moments, "quadratic"))
     assert torch.equal(copy.deepcopy(layer)(features), QuadraticHead(moments)(features))
     assert list(layer.state_dict()) == ["weight", "bias"]
-    use_quadratic_head(layer, posterior_of(moments, "linear"))
+    use_moment_head(layer, posterior_of(moments, "linear"))
     assert torch.equal(layer(features), plain)
 
 
@@ -121,3 +122,15 @@ def test_estimate_is_the_gaussian_tail(head):
     posterior, expected = posterior_of(moments, head), (1 + math.erf(0.5**0.5)) / 2
     assert estimate_accuracy(posterior) == pytest.approx({"a": expected, "b": expected}, abs=0.05)
     assert estimate_accuracy(posterior, [[0], [1]]) == {"a": 1, "b": 1}
+
+
+def test_estimate_is_not_fooled_by_more_features_than_examples():
+    torch.manual_seed(0)
+    centres, spreads = 0.15 * torch.randn(4, 300), torch.rand(300) + 0.5
+    labels = torch.arange(8000) % 4
+    features = centres[labels] + spreads * torch.randn(8000, 300)
+    moments = moments_of(features[:160], labels[:160], 4)
+    right = nn.functional.linear(features, *linear_rows(moments)).argmax(1) == labels
+    estimate = sum(estimate_accuracy(posterior_of(moments, "linear")).values()) / 4
+    assert right[:160].all()
+    assert estimate == pytest.approx(right[160:].float().mean().item(), abs=0.08)

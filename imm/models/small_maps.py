@@ -1,0 +1,78 @@
+"""Convolutions on small feature maps as one matrix product, which a CPU runs up to three times as fast."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+
+from imm.models.forwards import replaced_forward
+
+# Past these, copying the patches costs more than the product saves.
+MOST_POSITIONS = 16
+LEAST_CHANNEL_PAIRS = 2**15
+
+Sides = tuple[int, ...]
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """torch's `conv2d`, by whichever way is faster."""
+    # The product's result is channels last, as torch's own would be only for such an input.
+    fits = (
+        input.ndim == 4 and input.is_contiguous(memory_format=torch.channels_last) and input.shape[1] == weight.shape[1]
+    )
+    if fits and groups == 1 and not isinstance(padding, str) and _is_wide(weight):
+        geometry = (input.shape[2:], weight.shape[2:], dilation, padding, stride)
+        if plan := _plan(*((one, one) if isinstance(one, int) else (one[0], one[-1]) for one in geometry)):
+            return _product(input, weight, bias, *plan)
+    return nn.functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+@contextmanager
+def fast_small_maps(model: nn.Module) -> Iterator[None]:
+    def forward(layer: nn.Conv2d, input: Tensor) -> Tensor:
+        return conv2d(input, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+
+    plain = (layer for layer in model.modules() if type(layer) is nn.Conv2d and layer.padding_mode == "zeros")
+    with replaced_forward((layer for layer in plain if _is_wide(layer.weight)), forward):
+        yield
+
+
+def _is_wide(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.shape[0] * weight.shape[1] >= LEAST_CHANNEL_PAIRS
+
+
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None, sides: Sides, used: Tensor, sources: Tensor) -> Tensor:
+    pixels = nn.functional.pad(input.flatten(2).mT, (0, 0, 1, 0))
+    rows = sources.flatten() + pixels.shape[1] * torch.arange(len(input))[:, None]
+    cells = weight.flatten(2).mT
+    matrix = (cells if len(used) == cells.shape[1] else cells.index_select(1, used)).flatten(1)
+    patches = pixels.flatten(0, 1).index_select(0, rows.flatten()).view(len(input), *sides, matrix.shape[1])
+    return nn.functional.linear(patches, matrix, bias).permute(0, 3, 1, 2)
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    sides: Sides, kernel: Sides, dilation: Sides, padding: Sides, stride: Sides
+) -> tuple[Sides, Tensor, Tensor] | None:
+    """For a small output: its sides, the kernel's cells that see more than padding, and the pixel that each sees.
+
+    Pixels count from 1, and 0 is padding.
+    """
+    height, width = ((sides[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1 for i in (0, 1))
+    if min(height, width) < 1 or height * width > MOST_POSITIONS:
+        return None
+    with torch.inference_mode(False):
+        pixels = torch.arange(1, 1 + sides[0] * sides[1], dtype=torch.float64).view(1, *sides)
+        sources = nn.functional.unfold(pixels, kernel, dilation, padding, stride).T.long()
+        used = sources.any(0).nonzero().flatten()
+        return (height, width), used, sources[:, used]

@@ -1,0 +1,64 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from imm import estimate_fisher
+from imm.models import small_maps
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The calls that took the product, which narrow layers now may."""
+    calls, product = [], small_maps._product
+    monkeypatch.setattr(small_maps, "LEAST_CHANNEL_PAIRS", 1)
+    monkeypatch.setattr(small_maps, "_product", lambda *given: calls.append(given) or product(*given))
+    return calls
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_outputs_and_gradients_equal_torchs(products, seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    kernel, stride, dilation = ([chance.randint(1, most) for _ in range(2)] for most in (3, 2, 2))
+    padding = [
+        apart * (cells - 1) // 2 + (cells == 2) * (apart == 1) for apart, cells in zip(dilation, kernel, strict=True)
+    ]
+    layer = nn.Conv2d(3, 4, kernel, stride, padding, dilation, bias=seed % 2).double()
+    inputs = torch.randn(2, chance.randint(1, 3), chance.randint(1, 3), 3).double().permute(0, 3, 1, 2).requires_grad_()
+
+    def run():
+        outputs = layer(inputs)
+        return outputs, torch.autograd.grad(outputs.sin().sum(), [inputs, *layer.parameters()])
+
+    with small_maps.fast_small_maps(layer):
+        found = run()
+    torch.testing.assert_close(found, run())
+    assert len(products) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "side", "layout"),
+    [
+        ({"groups": 2}, 3, torch.channels_last),
+        ({"padding": "same"}, 3, torch.channels_last),
+        ({"padding": 1, "padding_mode": "reflect"}, 3, torch.channels_last),
+        ({}, 7, torch.channels_last),
+        ({}, 4, torch.contiguous_format),
+    ],
+)
+def test_other_convolutions_are_left_to_torch(products, options, side, layout):
+    layer, inputs = nn.Conv2d(4, 4, 3, **options), torch.randn(2, 4, side, side).to(memory_format=layout)
+    with small_maps.fast_small_maps(layer):
+        found = layer(inputs)
+    assert torch.equal(found, layer(inputs)) and not products
+
+
+def test_the_fisher_is_the_same_through_products(request):
+    torch.manual_seed(0)
+    layers = [one for stride in (1, 2, 2, 1) for one in (nn.Conv2d(3, 3, 3, stride, 1), nn.ELU(inplace=True))]
+    model, batches = nn.Sequential(*layers, nn.Flatten()).double(), [(torch.randn(5, 3, 4, 4).double(), torch.zeros(5))]
+    expected, calls = estimate_fisher(model, batches), request.getfixturevalue("products")
+    torch.testing.assert_close(estimate_fisher(model, batches), expected)
+    assert calls
