@@ -12,7 +12,7 @@ EVERY = 8
 
 
 class CovarianceAnchor:
-    """The penalty ½λ·tr(ΔW A ΔWᵀ) on each layer, with A scaled to a mean diagonal of 1.
+    """The penalty ½λ·tr(ΔW A ΔWᵀ) on each layer, with its own λ and A scaled to a mean diagonal of 1.
 
     It is applied to the weights as a proximal step, which is stable at any strength and any step size.
     """
@@ -21,7 +21,7 @@ class CovarianceAnchor:
         self,
         model: nn.Module,
         covariances: Mapping[str, Tensor],
-        strength: float,
+        strengths: Mapping[str, float],
         optimizer: torch.optim.Optimizer,
     ) -> None:
         self._group, self._rate = optimizer.param_groups[0], optimizer.param_groups[0]["lr"]
@@ -32,7 +32,7 @@ class CovarianceAnchor:
             if tensors[0].requires_grad:
                 stiffness = covariances[name].to(tensors[0].device, copy=True)
                 diagonal = stiffness.diagonal(dim1=-2, dim2=-1)
-                stiffness *= strength * EVERY * self._rate / max(float(diagonal.mean()), 1e-30)
+                stiffness *= strengths[name] * EVERY * self._rate / max(float(diagonal.mean()), 1e-30)
                 diagonal += 1
                 kept = torch.linalg.inv(stiffness).to(tensors[0].dtype)
                 self._layers.append((tensors, layer_matrix(tensors, kept).detach(), kept))

@@ -6,11 +6,11 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from imm.auto.anchor import CovarianceAnchor
-from imm.auto.policy import clearly_lost, evidence_share, keeps_trained_head, moment_head, vote, votes_of
+from imm.auto.policy import clearly_lost, evidence_share, keeps_trained_head, moving_can_pay, vote
 from imm.auto.probe import Probe, first_taps, moments_before
 from imm.auto.side_tasks import side_task
+from imm.models.head import call_order
 from imm.models.outputs import Inputs, evaluating, logits_of
-from imm.moments.classes import Moments
 from imm.moments.features import features_and_logits, linear_head
 from imm.moments.heads import use_own_weights
 from imm.moments.linear import linear_rows, whitener
@@ -21,9 +21,11 @@ from imm.training.descent import make_optimizer
 from imm.training.lesson import Lesson
 from imm.training.losses import Loss, restrictor
 
-ANCHOR = 2.0
+# Where the classes stay and the inputs change, it is the first layer that has to adapt.
+FIRST_ANCHOR, ANCHOR = 0.8, 16.0
 DISTILLATION = 0.3
-TEMPERATURE = 6.0
+# The more features a head has, the surer it is of the examples that it was set from.
+TEMPERATURE, DEEP_TEMPERATURE = 6.0, 20.0
 SMOOTHING = 0.1
 # A trunk that is already good takes this share of the step size that trains one from scratch.
 GENTLY = 0.3
@@ -44,8 +46,7 @@ def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0) -> 
     elif previous is not None and keeps_trained_head(previous, lesson.examples.labels):
         lesson.notes["training"] = "anchored"
         _learn_anchored(lesson, previous, evidence_share(previous, len(lesson.examples), decay))
-    elif previous is not None and moment_head(Moments.of(previous), votes_of(previous)) == "quadratic":
-        # Carrying each class's covariance loses more than a better trunk gains.
+    elif previous is not None and not moving_can_pay(previous, lesson.examples.labels):
         lesson.notes["training"] = "none"
     else:
         lesson.notes["training"] = "gentle" if _learn_gently(lesson, previous) else "none"
@@ -71,7 +72,11 @@ def _learn_fresh(lesson: Lesson) -> None:
 def _learn_anchored(lesson: Lesson, previous: Posterior, share: float) -> None:
     """Train everything, in the directions that earlier tasks' inputs leave free."""
     model, optimizer = lesson.model, make_optimizer(lesson.model, lesson.settings)
-    anchor = CovarianceAnchor(model, previous.covariances, ANCHOR * (1 - share) / share, optimizer)
+    weights = (f"{name}.weight".lstrip(".") for name in call_order(model, lesson.sample())[0])
+    first = next((name for name in weights if name in previous.covariances), None)
+    earlier = (1 - share) / share
+    strengths = {name: earlier * (FIRST_ANCHOR if name == first else ANCHOR) for name in previous.covariances}
+    anchor = CovarianceAnchor(model, previous.covariances, strengths, optimizer)
     lesson.train(loss=_classification(lesson), optimizer=optimizer, penalties=[anchor])
 
 
@@ -97,8 +102,8 @@ def _learn_gently(lesson: Lesson, previous: Posterior | None) -> bool:
         with evaluating(model):
             features, _ = features_and_logits(model, head, inputs, taps)
         drift = (features - features_and_logits(start, head, inputs, taps)[0]) @ scale
-        logits = nn.functional.linear(features, weight, bias)
-        return _cross_entropy(lesson, logits / TEMPERATURE, labels) + DISTILLATION * drift.square().mean()
+        logits = nn.functional.linear(features, weight, bias) / (DEEP_TEMPERATURE if taps else TEMPERATURE)
+        return _cross_entropy(lesson, logits, labels) + DISTILLATION * drift.square().mean()
 
     settings = replace(lesson.settings, learning_rate=GENTLY * lesson.settings.learning_rate, batch_norm="freeze")
     lesson.train(loss=loss, settings=settings, optimizer=make_optimizer(trunk, settings))

@@ -54,6 +54,17 @@ def keeps_trained_head(previous: Posterior, labels: Tensor) -> bool:
     return previous.details.get("head") == "trained" and torch.equal(known, labels.unique())
 
 
+def moving_can_pay(previous: Posterior, labels: Tensor) -> bool:
+    """Whether a better trunk can gain more than carrying the moments loses.
+
+    Not if each class has its own covariance, nor under a deep head for classes that the task cannot show.
+    """
+    moments = Moments.of(previous)
+    if moment_head(moments, votes_of(previous)) == "quadratic":
+        return False
+    return previous.details.get("head") != "deep" or bool(torch.isin(moments.counts.nonzero(), labels).all())
+
+
 def evidence_share(previous: Posterior, count: int, decay: float) -> float:
     """The share of all evidence that `count` new examples make."""
     return count / (decay * float(previous.moments["counts"].sum()) + count)

@@ -152,7 +152,7 @@ def test_the_anchor_pulls_back_only_where_earlier_inputs_lay():
     layer = nn.Linear(2, 1, bias=False)
     nn.init.zeros_(layer.weight)
     covariances = {"weight": torch.tensor([[[[6.0, 0], [0, 0]]]])}
-    anchor = CovarianceAnchor(layer, covariances, 1 / EVERY, torch.optim.SGD(layer.parameters(), 0.5))
+    anchor = CovarianceAnchor(layer, covariances, {"weight": 1 / EVERY}, torch.optim.SGD(layer.parameters(), 0.5))
     nn.init.ones_(layer.weight)
     for _ in range(EVERY):
         anchor.add_gradient()
