@@ -1,6 +1,7 @@
 """How `auto` trains on one task."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -8,13 +9,13 @@ from torch import Tensor, nn
 from imm.auto.anchor import CovarianceAnchor
 from imm.auto.policy import clearly_lost, evidence_share, keeps_trained_head, moving_can_pay, vote
 from imm.auto.probe import Probe, first_taps, moments_before
-from imm.auto.side_tasks import side_task
+from imm.auto.reconstruction import reconstruction_for
 from imm.models.head import call_order
 from imm.models.outputs import Inputs, evaluating, logits_of
 from imm.moments.features import features_and_logits, linear_head
 from imm.moments.heads import use_own_weights
 from imm.moments.linear import linear_rows, whitener
-from imm.moments.taps import taps_of
+from imm.moments.taps import Tap, taps_of
 from imm.posterior import Posterior
 from imm.seeds import derive_seed, seeded
 from imm.training.descent import make_optimizer
@@ -31,7 +32,7 @@ SMOOTHING = 0.1
 GENTLY = 0.3
 
 
-def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0) -> None:
+def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0, plain_head: bool = False) -> None:
     """Train `lesson.model`, which holds the previous merge, `lesson.earlier[-1]`, if there is one.
 
     `lesson.notes["training"]` says how: `fresh`, `anchored`, `gentle`, or `none` if the trunk stays.
@@ -40,31 +41,31 @@ def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0) -> 
     linear_head(lesson.model, lesson.head)
     use_own_weights(lesson.model, lesson.head)
     lesson = replace(lesson, settings=replace(lesson.settings, schedule="cosine"))
+    taps = taps_of(previous) if previous or plain_head else first_taps(lesson.model, lesson.head, lesson.examples)
     if previous is None and not pretrained:
         lesson.notes["training"] = "fresh"
-        _learn_fresh(lesson)
+        _learn_fresh(lesson, taps)
     elif previous is not None and keeps_trained_head(previous, lesson.examples.labels):
         lesson.notes["training"] = "anchored"
         _learn_anchored(lesson, previous, evidence_share(previous, len(lesson.examples), decay))
-    elif previous is not None and not moving_can_pay(previous, lesson.examples.labels):
+    elif previous is not None and not moving_can_pay(previous):
         lesson.notes["training"] = "none"
     else:
-        lesson.notes["training"] = "gentle" if _learn_gently(lesson, previous) else "none"
+        lesson.notes["training"] = "gentle" if _learn_gently(lesson, previous, taps) else "none"
 
 
-def _learn_fresh(lesson: Lesson) -> None:
-    """Classify, and with few classes also learn a side task, so that the features will serve later classes."""
+def _learn_fresh(lesson: Lesson, taps: Sequence[Tap]) -> None:
+    """Classify. Without taps, also reconstruct the input, so that the features will serve later classes."""
     with seeded(derive_seed(lesson.seed, "side task")):
-        side = side_task(lesson.model, linear_head(lesson.model, lesson.head), lesson.examples)
+        side = None if taps else reconstruction_for(linear_head(lesson.model, lesson.head), lesson.examples)
     if side is None:
         lesson.train(loss=_classification(lesson))
         return
 
     def loss(inputs: Inputs, labels: Tensor) -> Tensor:
         assert isinstance(inputs, Tensor)
-        shown, unchanged = side.show(inputs)
-        features, logits = features_and_logits(lesson.model, lesson.head, shown)
-        return _cross_entropy(lesson, logits[unchanged], labels[unchanged]) + side.loss(features, shown, labels)
+        features, logits = features_and_logits(lesson.model, lesson.head, inputs)
+        return _cross_entropy(lesson, logits, labels) + side.loss(features, inputs)
 
     lesson.train(loss=loss, optimizer=make_optimizer(nn.ModuleList([lesson.model, side]), lesson.settings))
 
@@ -80,7 +81,7 @@ def _learn_anchored(lesson: Lesson, previous: Posterior, share: float) -> None:
     lesson.train(loss=_classification(lesson), optimizer=optimizer, penalties=[anchor])
 
 
-def _learn_gently(lesson: Lesson, previous: Posterior | None) -> bool:
+def _learn_gently(lesson: Lesson, previous: Posterior | None, taps: Sequence[Tap]) -> bool:
     """Tune the trunk under the fixed head of all classes' moments, and say whether it moved.
 
     Earlier classes compete in the softmax, so even a task of one class teaches something.
@@ -91,7 +92,6 @@ def _learn_gently(lesson: Lesson, previous: Posterior | None) -> bool:
     trunk = nn.ParameterList(one for one in model.parameters() if one.requires_grad and id(one) not in own)
     if not trunk:
         return False
-    taps = taps_of(previous) if previous else first_taps(model, head, lesson.examples)
     still = Probe.run(model, head, taps, lesson.examples, lesson.validation)
     earlier = moments_before(layer, previous, still.width)
     moments = earlier.add([(still.features, still.labels)])

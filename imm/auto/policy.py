@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from imm.moments.classes import Moments
+from imm.moments.taps import taps_of
 from imm.posterior import Posterior
 
 Head = Literal["trained", "linear", "deep", "quadratic"]
@@ -54,15 +55,9 @@ def keeps_trained_head(previous: Posterior, labels: Tensor) -> bool:
     return previous.details.get("head") == "trained" and torch.equal(known, labels.unique())
 
 
-def moving_can_pay(previous: Posterior, labels: Tensor) -> bool:
-    """Whether a better trunk can gain more than carrying the moments loses.
-
-    Not if each class has its own covariance, nor under a deep head for classes that the task cannot show.
-    """
-    moments = Moments.of(previous)
-    if moment_head(moments, votes_of(previous)) == "quadratic":
-        return False
-    return previous.details.get("head") != "deep" or bool(torch.isin(moments.counts.nonzero(), labels).all())
+def moving_can_pay(previous: Posterior) -> bool:
+    """Carrying the moments of taps, or each class's own covariance, loses more than a better trunk gains."""
+    return not taps_of(previous) and moment_head(Moments.of(previous), votes_of(previous)) == "linear"
 
 
 def evidence_share(previous: Posterior, count: int, decay: float) -> float:

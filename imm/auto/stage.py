@@ -80,7 +80,7 @@ def learn_task(
     earlier = [previous] if previous else []
     lesson = Lesson(model, train, validation, settings, seed, head, len(known), softmaxes, (), earlier, device)
     if method == "auto" or (method == "frozen" and previous is None and not pretrained):
-        learn_auto(lesson, pretrained, decay)
+        learn_auto(lesson, pretrained, decay, plain_head)
     details = {"training": "none", **lesson.notes}
     trained = Posterior(model.state_dict(), classes=everything, head=head, count=len(train), details=details)
     if method == "auto" and (previous is None or details["training"] != "none"):

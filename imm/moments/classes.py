@@ -13,6 +13,8 @@ from imm.posterior import Posterior
 MOST_NUMBERS, WIDEST = 2**25, 1024
 # Features are summed in chunks of about this many, since an update costs the same for a few.
 CHUNK = 4096
+# oneDNN keeps a kernel for each shape of product, which would come to a gigabyte.
+ROWS_ROUNDED_TO = 64
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,8 @@ class Moments:
                 spreads = {0: torch.cat([*spreads.values()])}
             for row, spread in spreads.items():
                 before, now = (float(one.sum() if self.is_pooled else one[row]) for one in (earlier, counts))
-                covariances[row].addmm_(spread.T, spread, beta=before / now, alpha=1 / now)
+                padded = torch.nn.functional.pad(spread, (0, 0, 0, -len(spread) % ROWS_ROUNDED_TO))
+                covariances[row].addmm_(padded.T, padded, beta=before / now, alpha=1 / now)
         return Moments(counts, means, covariances)
 
 

@@ -46,7 +46,7 @@ class AutoStage:
                 train=(train,),
                 validation=(validation,),
                 learner="auto" if moves else "untrained",
-                options={"pretrained": pretrained, "decay": decay} if moves else {},
+                options={"pretrained": pretrained, **self.options.model_dump()} if moves else {},
                 training=self.training,
                 own_softmax=self.task_identity,
                 seed=seed,

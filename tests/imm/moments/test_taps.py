@@ -127,3 +127,8 @@ def test_threads_that_share_a_model_get_their_own_answers(deep):
 def test_a_tap_that_the_model_skips_is_named(deep):
     with pytest.raises(ImmError, match="reads conv2, which the model skipped"):
         deep[0].head(torch.rand(1, 4))
+
+
+def test_the_trunk_under_taps_stays_after_the_first_task(deep):
+    _, last, tasks = deep
+    assert torch.equal(learn(narrow_cnn(), tasks[:1]).mean["conv1.weight"], last.mean["conv1.weight"])

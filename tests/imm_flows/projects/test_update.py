@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from imm import ImmError
+from imm import ImmError, Posterior
 from imm_flows import predict, rollback, update_project, verify
 from imm_flows.flows.absorb import Absorption
 from imm_flows.prediction import export
@@ -178,7 +178,8 @@ def test_the_registered_model_brings_its_code_and_no_pickle(write_project, tmp_p
     (tmp_path / "sizes.py").write_text("WIDTH = 8\n")
     (tmp_path / "net.py").write_text(
         "from torch import nn\nfrom sizes import WIDTH\n"
-        "def make(): return nn.Sequential(nn.Flatten(), nn.Linear(48, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 2))"
+        "def make(): return nn.Sequential(\n"
+        "    nn.Conv2d(3, 4, 1), nn.Tanh(), nn.Conv2d(4, WIDTH, 4), nn.Flatten(), nn.Linear(WIDTH, 2))"
     )
     noise = np.random.default_rng(0)
     for name, colour in {"red": (200, 0, 0), "blue": (0, 0, 200)}.items():
@@ -191,6 +192,10 @@ def test_the_registered_model_brings_its_code_and_no_pickle(write_project, tmp_p
     for file in ("net.py", "sizes.py"):
         (tmp_path / file).unlink()
     folder = champion_folder()
+    served = Posterior.load(next(tmp_path.glob("download-1/**/posterior.safetensors")))
+    assert set(served.moments) == {"deep_weight", "deep_bias"}
+    with Store() as store:
+        assert verify(Ledger(store, "blobs").champion.run_id).recomputed
     done = subprocess.run(
         [sys.executable, "-P", "-c", WITHOUT_IMM, folder, "inbox/week/blue/0.png"],
         capture_output=True,
