@@ -13,7 +13,7 @@ from imm.posterior import Posterior
 MOST_NUMBERS, WIDEST = 2**25, 1024
 # Features are summed in chunks of about this many, since an update costs the same for a few.
 CHUNK = 4096
-# oneDNN keeps a kernel for each shape of product, which would come to a gigabyte.
+# oneDNN keeps a kernel for each shape and scale of a product, which would come to a gigabyte.
 ROWS_ROUNDED_TO = 64
 
 
@@ -97,7 +97,7 @@ class Moments:
             for row, spread in spreads.items():
                 before, now = (float(one.sum() if self.is_pooled else one[row]) for one in (earlier, counts))
                 padded = torch.nn.functional.pad(spread, (0, 0, 0, -len(spread) % ROWS_ROUNDED_TO))
-                covariances[row].addmm_(padded.T, padded, beta=before / now, alpha=1 / now)
+                covariances[row].mul_(before).add_(padded.T @ padded).div_(now)
         return Moments(counts, means, covariances)
 
 
