@@ -40,7 +40,7 @@ def calibrate(
         raise ImmError("There are no examples to calibrate on.")
     if previous is not None and merged.classes[: len(previous.classes)] != previous.classes:
         raise ImmError("The classes must begin with those of the previous merge, in the same order.")
-    training, before, taps = merged.details.get("training"), None, taps_of(previous)
+    training, before, taps = merged.details.get("training"), None, [] if plain_head else taps_of(previous)
     # The anchor held earlier tasks' features still, so how this task's features moved says nothing about them.
     if previous is not None and training != "anchored" and _has_moved(previous, merged):
         load_weights(model, previous)
@@ -63,7 +63,7 @@ def calibrate(
     if not plain_head and moment_head(moments, votes_of(None)) == "quadratic":
         votes = votes + votes_for(QuadraticHead(moments)(probe.held_out))
     head: Head = "linear" if plain_head else moment_head(moments, votes)
-    if head == "linear" and taps and not plain_head:
+    if head == "linear" and taps:
         head = "deep"
     if training == "fresh":
         with torch.no_grad():

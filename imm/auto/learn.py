@@ -38,8 +38,8 @@ def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0, pla
     `lesson.notes["training"]` says how: `fresh`, `anchored`, `gentle`, or `none` if the trunk stays.
     """
     previous = lesson.earlier[-1] if lesson.earlier else None
-    linear_head(lesson.model, lesson.head)
-    use_own_weights(lesson.model, lesson.head)
+    linear_head(lesson.model, lesson.head)  # refuses any other kind of head
+    use_own_weights(lesson.model)
     lesson = replace(lesson, settings=replace(lesson.settings, schedule="cosine"))
     taps = taps_of(previous) if previous or plain_head else first_taps(lesson.model, lesson.head, lesson.examples)
     if previous is None and not pretrained:
@@ -101,6 +101,7 @@ def _learn_gently(lesson: Lesson, previous: Posterior | None, taps: Sequence[Tap
     def loss(inputs: Inputs, labels: Tensor) -> Tensor:
         with evaluating(model):
             features, _ = features_and_logits(model, head, inputs, taps)
+        features = features.to(scale.dtype)
         drift = (features - features_and_logits(start, head, inputs, taps)[0]) @ scale
         logits = nn.functional.linear(features, weight, bias) / (DEEP_TEMPERATURE if taps else TEMPERATURE)
         return _cross_entropy(lesson, logits, labels) + DISTILLATION * drift.square().mean()

@@ -1,7 +1,7 @@
 """A bounded sample of the current task's features, from which `auto` judges a trunk."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from imm.models.head import load_posterior
 from imm.moments.carry import Carry
 from imm.moments.classes import Moments
 from imm.moments.features import features_of, linear_head
-from imm.moments.heads import use_own_weights
 from imm.moments.linear import linear_rows
 from imm.moments.taps import Tap, choose_taps
 from imm.posterior import Posterior
@@ -38,10 +37,8 @@ def sample_of(examples: Examples, size: int = SAMPLE) -> Examples:
 
 def load_weights(model: nn.Module, posterior: Posterior) -> nn.Linear:
     """Load the posterior's mean, without any deep or quadratic head, and return the head's layer."""
-    load_posterior(model, replace(posterior, details={}))
-    layer = linear_head(model, posterior.head)
-    use_own_weights(model, posterior.head)
-    return layer
+    load_posterior(model, posterior)
+    return linear_head(model, posterior.head)
 
 
 def first_taps(model: nn.Module, head: Sequence[str], examples: Examples) -> list[Tap]:
@@ -54,7 +51,7 @@ def moments_before(layer: nn.Linear, previous: Posterior | None, width: int) -> 
     """The earlier tasks' moments of `width` features, with a row for each of this head's outputs."""
     if previous is None:
         return Moments.empty(layer.out_features, width)
-    return Moments.of(previous).grown(layer.out_features)
+    return Moments.of(previous).first(width).grown(layer.out_features)
 
 
 @dataclass(frozen=True)

@@ -64,12 +64,12 @@ def learn_task(
         raise ImmError(f"A task needs training examples, with labels from 0 to {len(classes) - 1}.")
     device, names = device_of(model), [str(name) for name in classes]
     if previous is None:
+        use_own_weights(model)
         head: Sequence[str] = find_head(model, next(train.batches(2, device=device))[0])
     else:
         head = previous.head
         load_weights(model, previous)
-    linear_head(model, head)
-    use_own_weights(model, head)
+    linear_head(model, head)  # refuses any other kind of head
     known = previous.classes if previous else ()
     with seeded(seed):
         everything = add_classes(model, head, known, names)

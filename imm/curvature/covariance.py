@@ -56,6 +56,8 @@ def estimate_covariances(
 
     def record(name: str, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         seen = args[0] if args else kwargs["input"]
+        if seen.is_nested:  # nn.TransformerEncoder has taken out the padding
+            seen = torch.cat(seen.unbind())
         if isinstance(layer, _ConvNd):
             rows = _patches(layer, seen, positions, generator)
         else:

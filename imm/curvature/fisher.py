@@ -18,6 +18,7 @@ from imm.curvature.tracing import Strategy, Tap, Totals, Tracer
 from imm.errors import ImmError
 from imm.hardware import fast_products, keep_freed_memory
 from imm.models.outputs import Inputs
+from imm.moments.heads import own_weights
 
 # Bytes of activations and gradients held at once. A CPU is fastest with few enough to stay near its cache,
 # yet enough to outweigh reading the weights.
@@ -56,7 +57,12 @@ def estimate_fisher(
     dtype = None if precision is None else torch.float32
     # On some CPUs an LSTM fails under autocast.
     bfloat16 = precision == "bfloat16" and not is_recurrent(model)
-    with borrowed(model, device, dtype), torch.autocast(device.type, enabled=False), fast_products():
+    with (
+        own_weights(model),
+        borrowed(model, device, dtype),
+        torch.autocast(device.type, enabled=False),
+        fast_products(),
+    ):
         accumulator = _Accumulator(model, directions, device, dtype, bfloat16)
         for inputs, labels in rechunk(batches, accumulator.chunk_size):
             accumulator.add(inputs, labels)

@@ -1,6 +1,6 @@
 """Carrying class moments across a change of the trunk, without the classes' examples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -36,7 +36,9 @@ class Carry:
         covariances = moments.covariances.clone()
         for row in [0] if moments.is_pooled else seen.nonzero().flatten().tolist():
             covariances[row] = torch.addmm(self.residual, self.matrix.T, covariances[row] @ self.matrix)
-        return Moments(moments.counts, (moments.means @ self.matrix + self.offset) * seen[:, None], covariances)
+        return replace(
+            moments, means=(moments.means @ self.matrix + self.offset) * seen[:, None], covariances=covariances
+        )
 
     def error(self, before: Tensor, after: Tensor, moments: Moments) -> float:
         """The share of these features' spread that the map misses, as the head of `moments` weighs it.

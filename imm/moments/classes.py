@@ -27,17 +27,21 @@ class Moments:
     """[classes, features]."""
     covariances: Tensor
     """[classes, features, features] about each class's mean, or [1, features, features] when pooled."""
+    sizes: Tensor
+    """[classes]: how many examples of equal weight would give as steady a mean. Without decay, the counts."""
 
     @classmethod
     def empty(cls, classes: int, width: int) -> "Moments":
         kept = classes if classes * width**2 <= MOST_NUMBERS and width <= WIDEST else 1
-        return cls(torch.zeros(classes), torch.zeros(classes, width), torch.zeros(kept, width, width))
+        return cls(
+            torch.zeros(classes), torch.zeros(classes, width), torch.zeros(kept, width, width), torch.zeros(classes)
+        )
 
     @classmethod
     def of(cls, posterior: Posterior) -> "Moments":
         if not posterior.moments:
             raise ImmError("This posterior has no class moments. Calibrate it on the current task's data.")
-        return cls(*(posterior.moments[name] for name in ("counts", "means", "covariances")))
+        return cls(*(posterior.moments[name] for name in ("counts", "means", "covariances", "sizes")))
 
     def grown(self, classes: int) -> "Moments":
         """The same moments with empty rows added, pooled if that makes too many covariances."""
@@ -45,7 +49,7 @@ class Moments:
         if classes == rows:
             return self
         grown = self.empty(classes, self.width)
-        grown.counts[:rows], grown.means[:rows] = self.counts, self.means
+        grown.counts[:rows], grown.means[:rows], grown.sizes[:rows] = self.counts, self.means, self.sizes
         if grown.is_pooled or self.is_pooled:
             return replace(grown, covariances=self.pooled()[None])
         grown.covariances[:rows] = self.covariances
@@ -53,7 +57,7 @@ class Moments:
 
     def first(self, width: int) -> "Moments":
         """The moments of the first `width` features alone."""
-        return Moments(self.counts, self.means[:, :width], self.covariances[:, :width, :width])
+        return replace(self, means=self.means[:, :width], covariances=self.covariances[:, :width, :width])
 
     def tensors(self) -> dict[str, Tensor]:
         return dict(vars(self))
@@ -65,6 +69,11 @@ class Moments:
     @property
     def is_pooled(self) -> bool:
         return len(self.covariances) < len(self.counts)
+
+    @property
+    def mean_weight(self) -> float:
+        """Of an example, over all the evidence: 1 without decay."""
+        return float((self.counts.square() / self.sizes.clamp_min(1)).sum() / self.counts.sum())
 
     def pooled(self) -> Tensor:
         """The covariance within classes, each weighted by its count."""
@@ -82,7 +91,7 @@ class Moments:
 
     def add(self, batches: Iterable[tuple[Tensor, Tensor]]) -> "Moments":
         """The moments of the earlier examples and these features and labels together (Chan's update)."""
-        counts, means, covariances = (tensor.clone() for tensor in vars(self).values())
+        counts, means, covariances, sizes = (tensor.clone() for tensor in vars(self).values())
         for features, labels in _chunks(batches):
             earlier, spreads = counts.clone(), {}
             for label in labels.unique().tolist():
@@ -92,13 +101,14 @@ class Moments:
                 spreads[label] = torch.cat([own - mean, shift[None] * (before * share) ** 0.5])
                 means[label] += share * shift
                 counts[label] += added
+                sizes[label] = 1 / ((1 - share) ** 2 / sizes[label].clamp_min(1) + share**2 / added)
             if self.is_pooled:
                 spreads = {0: torch.cat([*spreads.values()])}
             for row, spread in spreads.items():
                 before, now = (float(one.sum() if self.is_pooled else one[row]) for one in (earlier, counts))
                 padded = torch.nn.functional.pad(spread, (0, 0, 0, -len(spread) % ROWS_ROUNDED_TO))
                 covariances[row].mul_(before).add_(padded.T @ padded).div_(now)
-        return Moments(counts, means, covariances)
+        return Moments(counts, means, covariances, sizes)
 
 
 def with_ridge(covariance: Tensor, ridge: float) -> Tensor:

@@ -1,11 +1,10 @@
 """Accuracy estimated from stored moments, for classes whose examples are gone."""
 
 import torch
-from torch import Tensor
 
 from imm.moments.classes import Moments, with_ridge
 from imm.moments.heads import DeepHead, moment_head_of
-from imm.moments.linear import ridge_of
+from imm.moments.linear import Overfit, overfit_of, ridge_of
 from imm.posterior import Posterior
 from imm.training.losses import Softmaxes, restrictor
 
@@ -24,32 +23,22 @@ def estimate_accuracy(posterior: Posterior, softmaxes: Softmaxes = (), seed: int
             DeepHead(weight, bias[0] if bias else weight.new_zeros(len(weight))),
             moments.first(weight.shape[1]),
         )
-    is_fitted = posterior.details["head"] in ("linear", "deep") and isinstance(head, DeepHead)
-    overfit, examples = _overfit(moments) if is_fitted else 0, moments.counts.sum()
+    is_discriminant = (kind := posterior.details["head"]) == "deep" or (kind == "linear" and len(posterior.head) == 2)
+    overfit = overfit_of(moments) if is_discriminant else Overfit(0, 0)
     restrict, generator = restrictor(softmaxes, torch.device("cpu")), torch.Generator().manual_seed(seed)
-    noise = (1 + overfit) * torch.randn(SAMPLES, moments.width, generator=generator)
+    noise = torch.randn(SAMPLES, moments.width, generator=generator)
+    ridge = 1e-2 * ridge_of(moments)  # only so that a singular covariance has a factor
     accuracies: dict[str, float] = {}
     for row in moments.counts.nonzero().flatten().tolist():
         if not (moments.is_pooled and accuracies):
             covariance = moments.covariances[0 if moments.is_pooled else row]
-            spread = noise @ _factor(covariance, 1e-3 * ridge_of(moments)).float().T
+            # A class that has decayed counts for less in the head, which is then fitted less to its examples.
+            share = 1 if moments.is_pooled else moments.counts[row] / moments.sizes[row] / moments.mean_weight
+            spread = (
+                (1 + share * overfit.excess) * noise @ torch.linalg.cholesky(with_ridge(covariance, ridge)).float().T
+            )
         logits = head(moments.means[row] + spread)
-        logits[:, row] -= overfit * examples / moments.counts[row]
+        logits[:, row] -= overfit.noise / moments.sizes[row]
         chosen = restrict(logits, torch.full((SAMPLES,), row)).argmax(1)
         accuracies[posterior.classes[row]] = float((chosen == row).float().mean())
     return accuracies
-
-
-def _overfit(moments: Moments) -> float:
-    """δ of Zollanvari and Dougherty (2015), for ridge discriminant analysis on N examples.
-
-    On new examples the logits spread 1 + δ times as widely, and a class of n examples has its own δN / n lower.
-    """
-    ridge = ridge_of(moments)
-    fitted = moments.width - ridge * float(torch.cholesky_inverse(_factor(moments.pooled(), ridge)).trace())
-    return fitted / max(float(moments.counts.sum() - moments.counts.count_nonzero()) - fitted, 1)
-
-
-def _factor(covariance: Tensor, ridge: float) -> Tensor:
-    factor: Tensor = torch.linalg.cholesky(with_ridge(covariance, ridge))
-    return factor

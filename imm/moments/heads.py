@@ -1,6 +1,7 @@
 """The heads that a state dict cannot hold, and having a model answer with one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from imm.models.head import head_layer
 from imm.moments.classes import Moments
 from imm.moments.quadratic import QuadraticHead
-from imm.moments.taps import Listener, taps_of
+from imm.moments.taps import Listener, Tap, taps_of
 from imm.posterior import Posterior
 
 DEEP_ROWS = ("deep_weight", "deep_bias")
@@ -46,29 +47,52 @@ def moment_head_of(posterior: Posterior) -> nn.Module | None:
 class _Answer(nn.Module):
     """Answers in the place of the layer whose child it is. It adds nothing to a state dict."""
 
-    def __init__(self, layer: nn.Module, head: nn.Module, listener: Listener) -> None:
+    def __init__(self, head: nn.Module, taps: Sequence[Tap]) -> None:
         super().__init__()
-        self.head, self._listener = head, listener
-        self._hook = layer.register_forward_hook(self._answer)
+        self.head, self._taps = head, taps
+
+    def attach(self, model: nn.Module, layer: nn.Module) -> None:
+        self._listener, self._hook = Listener(model, self._taps), layer.register_forward_hook(self._answer)
+        layer.add_module("answer", self)
+        # Other weights would make the moments stale.
+        if _detach not in layer._load_state_dict_post_hooks.values():
+            layer.register_load_state_dict_post_hook(_detach)
 
     def _answer(self, layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
         return cast(Tensor, self.head(self._listener.features(inputs[0])).to(outputs.dtype))
 
-    def close(self) -> None:
-        self._hook.remove()
-        self._listener.close()
+
+def _detach(layer: nn.Module, *_: object) -> None:
+    if answer := _answer_of(layer):
+        answer._hook.remove()
+        answer._listener.close()
+        del layer.answer
+
+
+def _answer_of(layer: nn.Module) -> _Answer | None:
+    return next((child for child in layer.children() if isinstance(child, _Answer)), None)
 
 
 def use_moment_head(model: nn.Module, posterior: Posterior) -> None:
     """Have the model answer with the posterior's deep or quadratic head if it has one, else by its weights."""
-    use_own_weights(model, posterior.head)
+    use_own_weights(model)
     if (head := moment_head_of(posterior)) is not None:
         layer = head_layer(model, posterior.head)
-        answer = _Answer(layer, head, Listener(model, taps_of(posterior)))
-        layer.add_module("answer", answer.to(layer.get_parameter("weight").device))
+        _Answer(head, taps_of(posterior)).to(layer.get_parameter("weight").device).attach(model, layer)
 
 
-def use_own_weights(model: nn.Module, head: Sequence[str]) -> None:
-    if isinstance(answer := getattr(layer := head_layer(model, head), "answer", None), _Answer):
-        answer.close()
-        del layer.answer
+def use_own_weights(model: nn.Module) -> None:
+    for layer in list(model.modules()):
+        _detach(layer)
+
+
+@contextmanager
+def own_weights(model: nn.Module) -> Iterator[None]:
+    """Inside the block, the model is what its state dict says."""
+    answers = {layer: answer for layer in model.modules() if (answer := _answer_of(layer))}
+    use_own_weights(model)
+    try:
+        yield
+    finally:
+        for layer, answer in answers.items():
+            answer.attach(model, layer)

@@ -1,5 +1,7 @@
 """The linear head of class moments: linear discriminant analysis, with all classes equally likely."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,25 @@ def whitener(moments: Moments) -> Tensor:
     return inverse
 
 
+class Overfit(NamedTuple):
+    """How a linear head of these moments follows their noise (Zollanvari and Dougherty 2015)."""
+
+    excess: float
+    """The logits of new examples spread more widely than those of the stored ones, by this share."""
+    noise: float
+    """One example's squared distance from its class's true mean, as the head measures it."""
+
+
+def overfit_of(moments: Moments) -> Overfit:
+    ridge, seen = ridge_of(moments), moments.counts > 0
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(with_ridge(moments.pooled(), ridge)))
+    fitted = moments.width - ridge * float(inverse.trace())
+    examples = float(moments.counts.sum()) / moments.mean_weight
+    free = max(examples - int(seen.sum()), 0)
+    excess = fitted / max(free - fitted, 1)
+    return Overfit(excess, excess * examples)
+
+
 def linear_rows(moments: Moments, has_bias: bool = True) -> tuple[Tensor, ...]:
     """The head's weight and bias. Without a bias, the weight is the least-squares fit to one-hot labels."""
     seen = moments.counts > 0
@@ -33,5 +54,7 @@ def linear_rows(moments: Moments, has_bias: bool = True) -> tuple[Tensor, ...]:
         return (torch.linalg.solve(within + means.T @ means / seen.sum(), means.T).T.float(),)
     centre = means[seen].mean(0)
     weight = torch.cholesky_solve((means - centre).T, torch.linalg.cholesky(within)).T * seen[:, None]
-    bias = torch.where(seen, -(weight * (means + centre)).sum(1) / 2, NEVER)
+    # A noisy mean lies further from its class, so small classes would lose to large ones. The 1 tempers tiny ones.
+    handicap = overfit_of(moments).noise / (moments.sizes + 1)
+    bias = torch.where(seen, (handicap - handicap[seen].mean() - (weight * (means + centre)).sum(1)) / 2, NEVER)
     return weight.float(), bias.float()

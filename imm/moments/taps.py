@@ -39,6 +39,8 @@ def pooled(layer: nn.Module, inputs: Tensor, grid: int) -> Tensor:
     if isinstance(layer, nn.Linear):
         inputs = inputs.flatten(1, -2).mT
     for side in range(2, inputs.ndim):
+        if inputs.shape[side] < grid:
+            inputs = inputs.repeat_interleave(grid, side)
         inputs = torch.stack([cell.mean(side) for cell in inputs.tensor_split(grid, side)], side)
     means = inputs.flatten(1).float()
     return means / (means.abs() + SOFTENING).sqrt()
@@ -66,6 +68,10 @@ class Listener:
             raise ImmError(f"The head reads {skipped}, which the model skipped this time. Set plain_head.") from None
         return torch.cat([last.float(), *heard], 1) if heard else last
 
+    def __getstate__(self) -> dict[str, object]:
+        """A call that stopped short of the head leaves tensors that cannot be copied."""
+        return vars(self) | {"_heard": {}}
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -79,7 +85,7 @@ def choose_taps(model: nn.Module, head: nn.Module, inputs: Inputs) -> list[Tap]:
     if not isinstance(inputs, Tensor) or not inputs.is_floating_point():
         return []
     alone = _layer_inputs(model, head, inputs[:1])
-    layers = {name: model.get_submodule(name) for name, one in alone.items() if one.ndim > 2 and len(one) == 1}
+    layers = {name: model.get_submodule(name) for name, one in alone.items() if _has_positions(one)}
     names = _spread({name: pooled(layer, alone[name], 1).shape[1] for name, layer in layers.items()})
     if not names:
         return []
@@ -95,6 +101,11 @@ def choose_taps(model: nn.Module, head: nn.Module, inputs: Inputs) -> list[Tap]:
     return list(_scaled(model, head, inputs, chosen))
 
 
+def _has_positions(one_example: Tensor) -> bool:
+    # A nested tensor shows that the model masks padding.
+    return not one_example.is_nested and one_example.ndim > 2 and len(one_example) == 1
+
+
 def _scaled(model: nn.Module, head: nn.Module, inputs: Tensor, grids: Mapping[str, int]) -> Iterator[Tap]:
     heard: dict[str, list[Tensor]] = {}
 
@@ -102,11 +113,16 @@ def _scaled(model: nn.Module, head: nn.Module, inputs: Tensor, grids: Mapping[st
         heard.setdefault(name, []).append(given[0] if layer is head else pooled(layer, given[0], grids[name]))
 
     _run(model, inputs, {"": head} | {name: model.get_submodule(name) for name in grids}, hear)
-    spread = {name: float(torch.cat(all_).float().var(0, correction=0).mean().sqrt()) for name, all_ in heard.items()}
+    spread = {name: _deviation(torch.cat(all_).float()) for name, all_ in heard.items()}
     for name, grid in grids.items():
         # A layer that sees windows or positions as its batch has no row for each example.
         if sum(map(len, heard.get(name, ()))) == len(inputs):
             yield Tap(name, grid, spread[""] / spread[name] if spread[""] and spread[name] else 1.0)
+
+
+def _deviation(features: Tensor) -> float:
+    """With a floor, since a barely trained network's features can vary by no more than their rounding."""
+    return float((features.var(0, correction=0).mean() + 1e-4 * features.square().mean()).sqrt())
 
 
 def _layer_inputs(model: nn.Module, head: nn.Module, inputs: Tensor) -> dict[str, Tensor]:

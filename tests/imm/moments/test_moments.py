@@ -56,6 +56,10 @@ def test_returning_and_new_classes_give_the_moments_of_all_examples(monkeypatch,
 def test_decay_favours_recent_examples():
     moments = moments_of(torch.zeros(4, 1), torch.zeros(4).long()).decayed(0.25)
     assert moments.add([(torch.ones(1, 1), torch.zeros(1).long())]).means[0].item() == 0.5
+    # Four examples of weight 1/8 and one of weight 1/2.
+    assert moments.add([(torch.ones(1, 1), torch.zeros(1).long())]).sizes[0].item() == pytest.approx(
+        1 / (4 / 64 + 1 / 4)
+    )
     with pytest.raises(ImmError, match="decay"):
         moments.decayed(0)
 
@@ -77,10 +81,14 @@ def test_carry_error_is_about_one_for_unrelated_features():
 
 
 def test_linear_head_by_hand():
-    moments = Moments(torch.tensor([9.0, 0, 90]), torch.tensor([[1.0], [0], [5]]), torch.ones(3, 1, 1))
+    moments = Moments(
+        torch.tensor([9.0, 0, 90]), torch.tensor([[1.0], [0], [5]]), torch.ones(3, 1, 1), torch.tensor([9.0, 0, 90])
+    )
     weight, bias = linear_rows(moments)
     assert (weight.flatten() * 1.01).tolist() == pytest.approx([-2, 0, 2])
-    assert bias.tolist() == pytest.approx([4 / 1.01, NEVER, -8 / 1.01])
+    fitted = 1 / 1.01
+    handicap = 99 * fitted / (97 - fitted) * (1 / 10 - 1 / 91) / 4
+    assert bias.tolist() == pytest.approx([4 / 1.01 + handicap, NEVER, -8 / 1.01 - handicap])
 
 
 def test_linear_head_without_a_bias_and_with_one_example_a_class():
@@ -118,7 +126,9 @@ def test_a_layer_answers_with_the_quadratic_head_and_keeps_its_state_dict():
 
 @pytest.mark.parametrize("head", ["linear", "quadratic"])
 def test_estimate_is_the_gaussian_tail(head):
-    moments = Moments(torch.tensor([1e3, 1e3, 0]), torch.tensor([[-1.0], [1], [0]]), torch.ones(3, 1, 1))
+    moments = Moments(
+        torch.tensor([1e3, 1e3, 0]), torch.tensor([[-1.0], [1], [0]]), torch.ones(3, 1, 1), torch.tensor([1e3, 1e3, 0])
+    )
     posterior, expected = posterior_of(moments, head), (1 + math.erf(0.5**0.5)) / 2
     assert estimate_accuracy(posterior) == pytest.approx({"a": expected, "b": expected}, abs=0.05)
     assert estimate_accuracy(posterior, [[0], [1]]) == {"a": 1, "b": 1}
@@ -134,3 +144,24 @@ def test_estimate_is_not_fooled_by_more_features_than_examples():
     estimate = sum(estimate_accuracy(posterior_of(moments, "linear")).values()) / 4
     assert right[:160].all()
     assert estimate == pytest.approx(right[160:].float().mean().item(), abs=0.08)
+
+
+@pytest.mark.parametrize("decay", [1, 1e-3])
+def test_a_small_or_long_past_class_is_neither_crowded_out_nor_favoured(decay):
+    torch.manual_seed(0)
+    labels = torch.arange(4000) % 2
+    features = 0.2 * torch.randn(2, 200)[labels] + torch.randn(4000, 200)
+    moments = moments_of(features[0:40:2], labels[0:40:2], 2).decayed(decay).add([(features[1:600:2], labels[1:600:2])])
+    right = nn.functional.linear(features, *linear_rows(moments)).argmax(1) == labels
+    true = {"a": right[600::2].float().mean().item(), "b": right[601::2].float().mean().item()}
+    assert min(true.values()) > 0.7
+    assert estimate_accuracy(posterior_of(moments, "linear")) == pytest.approx(true, abs=0.15)
+
+
+def test_estimate_of_a_head_without_a_bias():
+    torch.manual_seed(0)
+    labels = torch.arange(200) % 2
+    moments = moments_of(torch.randn(2, 100)[labels] + torch.randn(200, 100), labels, 2)
+    (weight,) = linear_rows(moments, has_bias=False)
+    posterior = Posterior({"weight": weight}, moments=moments.tensors(), classes="ab", details={"head": "linear"})
+    assert min(estimate_accuracy(posterior).values()) > 0.99

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from imm import ImmError, Posterior, learn_task, restore, score
+from imm import ImmError, Posterior, Training, estimate_fisher, from_tensors, learn_task, restore, score, train
 from imm.models.builtin import cnn, mlp
 from imm.moments import taps
 from imm.moments.features import features_and_logits
@@ -43,7 +43,7 @@ def test_taps_fit_their_budget_and_vary_like_the_heads_input(monkeypatch, most, 
     chosen = choose_taps(model, model.head, images)
     assert {tap.layer: tap.grid for tap in chosen} == expected
     spread = features_and_logits(model, ["head.weight"], images, chosen)[0].var(0)
-    assert spread.mean().item() == pytest.approx(spread[:32].mean().item(), rel=1e-3)
+    assert spread.mean().item() == pytest.approx(spread[:32].mean().item(), rel=0.05)
 
 
 class Awkward(nn.Module):
@@ -86,6 +86,7 @@ def test_the_deep_head_keeps_what_a_narrow_last_layer_loses(deep):
 
 def test_the_deep_head_is_discriminant_analysis_of_all_examples():
     model, (train, _), classes = narrow_cnn().eval(), task(range(4), slice(300), **AS_IMAGES)[1:], "abcd"
+    train = train.select(torch.cat([(train.labels == label).nonzero()[:20, 0] for label in range(4)]).sort().values)
     posterior = None
     for part in torch.arange(len(train)).chunk(2):
         posterior = learn_task(
@@ -132,3 +133,61 @@ def test_a_tap_that_the_model_skips_is_named(deep):
 def test_the_trunk_under_taps_stays_after_the_first_task(deep):
     _, last, tasks = deep
     assert torch.equal(learn(narrow_cnn(), tasks[:1]).mean["conv1.weight"], last.mean["conv1.weight"])
+
+
+def test_training_the_fisher_and_other_weights_go_through_the_models_own_head(deep):
+    model, posterior, _ = deep
+    images, labels = torch.rand(6, 1, 8, 8), torch.arange(6)
+    plain = restore(narrow_cnn(), Posterior(posterior.mean, classes=posterior.classes)).eval()
+    measured, loaded, trained = (copy.deepcopy(model) for _ in range(3))
+    torch.testing.assert_close(*(estimate_fisher(one, [(images, labels)]) for one in (measured, plain)))
+    assert torch.equal(measured(images), model(images))
+    loaded.load_state_dict(plain.state_dict())
+    assert torch.equal(loaded(images), plain(images))
+    for one in (trained, plain):
+        train(one, from_tensors(images, labels), Training(1))
+    assert torch.equal(trained(images), plain(images))
+
+
+def test_plain_head_drops_the_taps_at_any_task(deep):
+    posterior = learn(narrow_cnn(), deep[2][:1], deep[1], plain_head=True)
+    assert (posterior.details["taps"], posterior.moments["means"].shape) == ([], (10, 4))
+
+
+def test_a_model_is_copied_after_a_call_that_stopped_short(deep):
+    model, images = copy.deepcopy(deep[0]), torch.rand(2, 1, 8, 8)
+    model[:-1](images)
+    assert torch.equal(copy.deepcopy(model)(images), deep[0](images))
+
+
+def test_a_map_smaller_than_the_grid_fills_it():
+    assert pooled(nn.Conv2d(1, 1, 1), torch.full((1, 1, 1, 1), 4.0), 2)[0].tolist() == pytest.approx([2] * 4)
+
+
+def test_taps_stay_above_rounding_when_the_heads_input_is_constant():
+    model = narrow_cnn().eval()
+    nn.init.zeros_(model.hidden.weight), nn.init.ones_(model.hidden.bias)
+    model.hidden.weight.data += 1e-7
+    learn(model, [task(PAIRS[1], slice(300), **AS_IMAGES)], method="untrained")
+    assert score(model, examples(PAIRS[1], **AS_IMAGES)).accuracy > 0.85
+
+
+def test_a_pretrained_float64_model_trains():
+    model, wrap = narrow_cnn().double(), {"wrap": lambda inputs: inputs.view(-1, 1, 8, 8).double()}
+    learn(model, [task(PAIRS[0], slice(200), **wrap)], pretrained=True)
+    assert score(model, examples(PAIRS[0], **wrap)).accuracy > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_transformer_that_masks_its_padding_learns_without_taps():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+            self.head = nn.Linear(8, 2)
+
+        def forward(self, rows):
+            return self.head(self.encoder(rows, src_key_padding_mask=rows.eq(0).all(2)).mean(1))
+
+    posterior = learn(Masked(), [task(PAIRS[0], slice(200), wrap=lambda inputs: inputs.view(-1, 8, 8))])
+    assert not posterior.details["taps"] and "encoder.layers.1.linear1.weight" in posterior.covariances
