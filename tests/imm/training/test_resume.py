@@ -22,7 +22,8 @@ def test_an_interrupted_training_goes_on_to_the_same_bits(recipe, tmp_path, monk
     def run(checkpoint, stop_at=None):
         model, steps = copy.deepcopy(start), []
         optimizer = make_optimizer(model, settings)
-        anchor = CovarianceAnchor(model, estimate_covariances(model, examples.batches(20)), 10, optimizer)
+        covariances = estimate_covariances(model, examples.batches(20))
+        anchor = CovarianceAnchor(model, covariances, dict.fromkeys(covariances, 10), optimizer)
 
         def progress(step, planned, loss):
             steps.append(step)
