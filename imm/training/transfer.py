@@ -13,6 +13,7 @@ from imm.errors import ImmError
 from imm.models.forwards import replaced_forward
 from imm.models.head import WEIGHT_LAYERS, call_order
 from imm.models.outputs import Inputs
+from imm.models.small_maps import fast_small_maps
 from imm.training.dropout import dropout_mask
 
 
@@ -76,8 +77,8 @@ def drop_transfer(model: nn.Module, rate: float, inputs: Inputs) -> Iterator[lis
     covered = dict.fromkeys(name for name in weighted if name != weighted[-1])
     after_first = called[called.index(weighted[0]) :] if covered else []
     dropouts = [modules[name] for name in after_first if isinstance(modules[name], nn.modules.dropout._DropoutNd)]
-    anchors = {name: _frozen_copy(modules[name]) for name in covered}
     with ExitStack() as stack:
+        anchors = {name: _frozen_copy(modules[name], stack) for name in covered}
         stack.enter_context(replaced_forward(dropouts, lambda layer, inputs: inputs))
         for name, anchor in anchors.items():
             stack.enter_context(modules[name].register_forward_hook(partial(_drop_towards, anchor, rate)))
@@ -101,7 +102,7 @@ def _drop_towards(
     return torch.lerp(anchor(outputs.dtype).forward(*inputs), outputs, dropout_mask(outputs, nodes, rate))
 
 
-def _frozen_copy(layer: nn.Module) -> Callable[[torch.dtype], nn.Module]:
+def _frozen_copy(layer: nn.Module, stack: ExitStack) -> Callable[[torch.dtype], nn.Module]:
     """The layer as it is now, in any type. Autocast would convert its weights anew at each step."""
     frozen = copy.deepcopy(layer).requires_grad_(False)
 
@@ -110,6 +111,7 @@ def _frozen_copy(layer: nn.Module) -> Callable[[torch.dtype], nn.Module]:
         one: Any = copy.deepcopy(frozen).to(dtype)
         if isinstance(layer.weight, nn.Parameter):
             one.weight.data = torch.empty_like(layer.weight, dtype=dtype).copy_(one.weight)  # in training's layout
+        stack.enter_context(fast_small_maps(one))
         return cast(nn.Module, one)
 
     return converted
