@@ -28,7 +28,7 @@ def whitener(moments: Moments) -> Tensor:
 
 
 class Overfit(NamedTuple):
-    """How a linear head of these moments follows their noise (Zollanvari and Dougherty 2015)."""
+    """How a linear head of these moments follows their noise, when examples and features are both many."""
 
     excess: float
     """The logits of new examples spread more widely than those of the stored ones, by this share."""
