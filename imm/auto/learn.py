@@ -38,7 +38,6 @@ def learn_auto(lesson: Lesson, pretrained: bool = False, decay: float = 1.0, pla
     `lesson.notes["training"]` says how: `fresh`, `anchored`, `gentle`, or `none` if the trunk stays.
     """
     previous = lesson.earlier[-1] if lesson.earlier else None
-    linear_head(lesson.model, lesson.head)  # refuses any other kind of head
     use_own_weights(lesson.model)
     lesson = replace(lesson, settings=replace(lesson.settings, schedule="cosine"))
     taps = taps_of(previous) if previous or plain_head else first_taps(lesson.model, lesson.head, lesson.examples)

@@ -29,9 +29,9 @@ def batch_size_for(examples: Examples) -> int:
 @torch.no_grad()
 def logit_batches(model: nn.Module, examples: Examples) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield logits and labels in order, from the model in evaluation mode."""
-    with evaluating(model):
+    with evaluating(model), fast_small_maps(model):
         for inputs, labels in examples.batches(batch_size_for(examples), device=device_of(model)):
-            with fast_products(), fast_small_maps(model):
+            with fast_products():
                 logits = logits_of(model, inputs)
             yield logits, labels
 

@@ -33,15 +33,18 @@ class DeepHead(nn.Module):
 
 def head_tensors(posterior: Posterior) -> dict[str, Tensor]:
     """Those of a posterior's moments that its head answers from: none if the state dict is the whole model."""
-    kind = posterior.details.get("head") if posterior.moments else None
-    names = {"deep": DEEP_ROWS, "quadratic": tuple(posterior.moments)}.get(str(kind), ())
+    names = {"deep": DEEP_ROWS, "quadratic": tuple(posterior.moments)}.get(_kind(posterior), ())
     return {name: posterior.moments[name] for name in names}
 
 
 def moment_head_of(posterior: Posterior) -> nn.Module | None:
-    if not (tensors := head_tensors(posterior)):
-        return None
-    return DeepHead(*tensors.values()) if posterior.details["head"] == "deep" else QuadraticHead(Moments.of(posterior))
+    if _kind(posterior) == "deep":
+        return DeepHead(*(posterior.moments[name] for name in DEEP_ROWS))
+    return QuadraticHead(Moments.of(posterior)) if _kind(posterior) == "quadratic" else None
+
+
+def _kind(posterior: Posterior) -> str:
+    return str(posterior.details.get("head", "")) if posterior.moments else ""
 
 
 class _Answer(nn.Module):

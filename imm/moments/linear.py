@@ -20,9 +20,15 @@ def ridge_of(moments: Moments) -> float:
     return max(max(share, 1e-3) * max(within, 1e-2 * between), 1e-20)
 
 
+def _factor(moments: Moments) -> Tensor:
+    """The Cholesky factor of the covariance within classes, ridge included."""
+    factor: Tensor = torch.linalg.cholesky(with_ridge(moments.pooled(), ridge_of(moments)))
+    return factor
+
+
 def whitener(moments: Moments) -> Tensor:
     """S such that features @ S have unit covariance within classes, ridge included."""
-    factor = torch.linalg.cholesky(with_ridge(moments.pooled(), ridge_of(moments)))
+    factor = _factor(moments)
     inverse: Tensor = torch.linalg.solve_triangular(factor, torch.eye(moments.width).double(), upper=False).T.float()
     return inverse
 
@@ -37,24 +43,26 @@ class Overfit(NamedTuple):
 
 
 def overfit_of(moments: Moments) -> Overfit:
-    ridge, seen = ridge_of(moments), moments.counts > 0
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(with_ridge(moments.pooled(), ridge)))
-    fitted = moments.width - ridge * float(inverse.trace())
+    return _overfit(moments, _factor(moments))
+
+
+def _overfit(moments: Moments, factor: Tensor) -> Overfit:
+    fitted = moments.width - ridge_of(moments) * float(torch.cholesky_inverse(factor).trace())
     examples = float(moments.counts.sum()) / moments.mean_weight
-    free = max(examples - int(seen.sum()), 0)
+    free = max(examples - int(moments.counts.count_nonzero()), 0)
     excess = fitted / max(free - fitted, 1)
     return Overfit(excess, excess * examples)
 
 
 def linear_rows(moments: Moments, has_bias: bool = True) -> tuple[Tensor, ...]:
     """The head's weight and bias. Without a bias, the weight is the least-squares fit to one-hot labels."""
-    seen = moments.counts > 0
-    means, within = moments.means.double(), with_ridge(moments.pooled(), ridge_of(moments))
+    seen, means = moments.counts > 0, moments.means.double()
     if not has_bias:
+        within = with_ridge(moments.pooled(), ridge_of(moments))
         return (torch.linalg.solve(within + means.T @ means / seen.sum(), means.T).T.float(),)
-    centre = means[seen].mean(0)
-    weight = torch.cholesky_solve((means - centre).T, torch.linalg.cholesky(within)).T * seen[:, None]
+    centre, factor = means[seen].mean(0), _factor(moments)
+    weight = torch.cholesky_solve((means - centre).T, factor).T * seen[:, None]
     # A noisy mean lies further from its class, so small classes would lose to large ones. The 1 tempers tiny ones.
-    handicap = overfit_of(moments).noise / (moments.sizes + 1)
+    handicap = _overfit(moments, factor).noise / (moments.sizes + 1)
     bias = torch.where(seen, (handicap - handicap[seen].mean() - (weight * (means + centre)).sum(1)) / 2, NEVER)
     return weight.float(), bias.float()
