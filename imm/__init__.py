@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 from imm.errors import ImmError as ImmError
 
 if TYPE_CHECKING:
-    from imm.auto.stage import learn_task as learn_task
-    from imm.curvature.covariance import estimate_covariances as estimate_covariances
-    from imm.curvature.fisher import estimate_fisher as estimate_fisher
     from imm.data.examples import from_tensors as from_tensors
     from imm.evaluation.accuracy import score as score
     from imm.evaluation.matrix import AccuracyMatrix as AccuracyMatrix
     from imm.merging.merge import merge as merge
+    from imm.methods.auto.stage import learn_task as learn_task
     from imm.models.head import load_posterior as load_posterior
     from imm.models.restore import restore as restore
     from imm.posterior import Posterior as Posterior
+    from imm.statistics.covariance import estimate_covariances as estimate_covariances
+    from imm.statistics.fisher.estimate import estimate_fisher as estimate_fisher
     from imm.training.loop import train as train
     from imm.training.settings import Training as Training
     from imm.training.transfer import L2Transfer as L2Transfer
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that commands which only read runs do not wait for torch.
 _MODULES = {
-    "learn_task": "auto.stage",
-    "estimate_covariances": "curvature.covariance",
-    "estimate_fisher": "curvature.fisher",
+    "learn_task": "methods.auto.stage",
+    "estimate_covariances": "statistics.covariance",
+    "estimate_fisher": "statistics.fisher.estimate",
     "from_tensors": "data.examples",
     "score": "evaluation.accuracy",
     "AccuracyMatrix": "evaluation.matrix",

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from imm_flows.prediction import load_model as load_model
     from imm_flows.prediction import predict as predict
     from imm_flows.projects.status import rollback as rollback
-    from imm_flows.results.frames import load_results as load_results
+    from imm_flows.studies.frames import load_results as load_results
     from imm_flows.verification import verify as verify
 
 # Names load on first use, so that each command imports only what it needs.
@@ -44,7 +44,7 @@ _MODULES = {
     "load_model": "prediction",
     "update_project": "flows.update",
     "rollback": "projects.status",
-    "load_results": "results.frames",
+    "load_results": "studies.frames",
 }
 __all__ = [*_MODULES]
 

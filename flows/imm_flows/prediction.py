@@ -13,13 +13,13 @@ from imm.evaluation.accuracy import logit_batches
 from imm.evaluation.predictor import Predictor
 from imm.hardware import pick_device
 from imm.posterior import Posterior
-from imm_flows.config.project import read_project
 from imm_flows.display import console, progress_bar
+from imm_flows.projects.config import read_project
 from imm_flows.projects.ledger import Ledger
-from imm_flows.steps.result import Result, stored_result
-from imm_flows.steps.update import Update
+from imm_flows.projects.update import Update
 from imm_flows.steps.work import open_posterior
 from imm_flows.store.store import Store
+from imm_flows.studies.result import Result, stored_result
 
 
 def load_model(model: str | Path, task: int | None = None) -> Predictor:

@@ -19,7 +19,7 @@ TOLERANCE = 1e-5
 
 
 @dataclass
-class Verdict:
+class Verification:
     recomputed: int = 0
     """How many steps were computed again."""
     largest_error: float = 0.0
@@ -28,12 +28,12 @@ class Verdict:
     """The runs whose artifacts match their digests."""
 
 
-def verify(run_id: str) -> Verdict:
+def verify(run_id: str) -> Verification:
     """Recompute a run's merge, and each merge that it builds on. Raises `ImmError` unless all agree.
 
     It follows recorded run ids and digests, and needs no data, model code or Prefect server.
     """
-    verdict = Verdict()
+    verdict = Verification()
     with Store() as store, progress_bar("Verifying") as bar:
         pending = [store.record(run_id).ref]
         while pending:

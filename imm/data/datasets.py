@@ -18,7 +18,7 @@ from imm.data.images import fit_size, for_images, spread
 from imm.data.labelled import Labelled, Source, group_by_class
 from imm.data.names import class_name
 from imm.data.preprocessing import ImagePreprocessing, Preprocessing
-from imm.data.stores import Decoded, Inputs, Store, join_inputs, map_inputs, sha256
+from imm.data.stores import Decoded, InputPool, Inputs, join_inputs, map_inputs, sha256
 from imm.errors import ImmError
 from imm.factories import load_factory
 
@@ -69,7 +69,7 @@ class _DatasetItems:
             return math.prod(for_images(preprocessing).shape)
         return sum(t.nbytes for t in (self.first.values() if isinstance(self.first, dict) else [self.first]))
 
-    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> Store:
+    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> InputPool:
         images = for_images(preprocessing) if isinstance(self.first, Image.Image) else None
         if images is None and preprocessing != Preprocessing():
             raise ImmError(f"{self.name} gives tensors, but the other data needs {preprocessing.kind} preprocessing.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from imm.data.augmentation import shift_and_flip
 from imm.data.preprocessing import Preprocessing
-from imm.data.stores import Decoded, Joined, Permuted, Store, TensorReader, map_inputs, sha256, worker_count
+from imm.data.stores import Decoded, InputPool, Joined, Permuted, TensorReader, map_inputs, sha256, worker_count
 from imm.data.stores import Inputs as Inputs
 from imm.errors import ImmError
 
@@ -19,7 +19,7 @@ from imm.errors import ImmError
 class Examples:
     """Rows of a store, with an int64 label each. Derived sets share the store, so they copy no inputs."""
 
-    store: Store
+    store: InputPool
     rows: Tensor
     labels: Tensor
 
@@ -74,7 +74,7 @@ class Examples:
                 yield map_inputs(batch, inputs), batch(labels[index])
 
 
-def from_store(store: Store, labels: Tensor) -> Examples:
+def from_store(store: InputPool, labels: Tensor) -> Examples:
     """Every row of a store."""
     return Examples(store, torch.arange(len(labels)), labels.to("cpu", torch.int64))
 

@@ -20,7 +20,7 @@ from imm.data.folders import is_visible, refuse, visible_files
 from imm.data.labelled import Labelled, Source, group_by_class
 from imm.data.names import class_name
 from imm.data.preprocessing import MAX_PIXELS, ImagePreprocessing, Preprocessing
-from imm.data.stores import Decoded, Reader, Store, TensorReader, sha256, worker_count
+from imm.data.stores import Decoded, InputPool, Reader, TensorReader, sha256, worker_count
 from imm.errors import ImmError
 
 MAX_FITTED_SIDE = 128
@@ -120,7 +120,7 @@ class ImageFiles:
     def row_bytes(self, preprocessing: Preprocessing) -> int:
         return math.prod(for_images(preprocessing).shape)
 
-    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> Store:
+    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> InputPool:
         files = self.select(rows)
         reader = _ImageReader(files.paths, files.digests, for_images(preprocessing))
         return Decoded(reader, preprocessing, stream=stream)
@@ -139,7 +139,7 @@ class ImageArrays:
     def row_bytes(self, preprocessing: Preprocessing) -> int:
         return 0 if self._ready(preprocessing) else math.prod(for_images(preprocessing).shape)
 
-    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> Store:
+    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> InputPool:
         pixels = self.pixels.index_select(0, rows)
         if self._ready(preprocessing):
             return Decoded(TensorReader(pixels), preprocessing)

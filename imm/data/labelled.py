@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imm.data.names import natural_order
 from imm.data.preprocessing import Preprocessing
-from imm.data.stores import Store
+from imm.data.stores import InputPool
 
 
 class Items(Protocol):
@@ -21,7 +21,7 @@ class Items(Protocol):
     def row_bytes(self, preprocessing: Preprocessing) -> int:
         """The memory that streaming would save for each row."""
 
-    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> Store: ...
+    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> InputPool: ...
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class TensorReader:
         return sha256(self.inputs)
 
 
-class Store(ABC):
+class InputPool(ABC):
     """Model-ready inputs by row. It is read a chunk of whole batches at a time, to spread the overhead."""
 
     shape: tuple[int, ...] | None
@@ -116,7 +116,7 @@ class Store(ABC):
         return max(1, values // (batch_size * math.prod(self.shape)))
 
 
-class Decoded(Store):
+class Decoded(InputPool):
     """A reader's inputs: decoded at first use and kept on the device, or streamed batch by batch."""
 
     def __init__(self, reader: Reader, preprocessing: Preprocessing, *, stream: bool = False) -> None:
@@ -160,10 +160,10 @@ class Decoded(Store):
             yield map_inputs(lambda array: torch.from_numpy(array).to(device), arrays)
 
 
-class Permuted(Store):
+class Permuted(InputPool):
     """Another store's inputs with their pixels or features in another order."""
 
-    def __init__(self, store: Store, seed: int) -> None:
+    def __init__(self, store: InputPool, seed: int) -> None:
         if not store.shape:
             raise ImmError("Only images and feature vectors can be permuted.")
         self.store, self.shape, self.streams, self.holds_images = store, store.shape, store.streams, False
@@ -180,10 +180,10 @@ class Permuted(Store):
             yield inputs.reshape(-1, self.places).index_select(1, permutation).view(inputs.shape)
 
 
-class Joined(Store):
+class Joined(InputPool):
     """Several stores as one, whose row i is row `rows[i]` of store `owners[i]`."""
 
-    def __init__(self, stores: Sequence[Store], rows: Sequence[Tensor]) -> None:
+    def __init__(self, stores: Sequence[InputPool], rows: Sequence[Tensor]) -> None:
         if len({store.shape for store in stores}) != 1:
             raise ImmError(f"Inputs of shapes {[store.shape for store in stores]} cannot be joined.")
         self.stores, self.rows, self.shape = stores, torch.cat(list(rows)), stores[0].shape

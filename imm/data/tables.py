@@ -11,7 +11,7 @@ from torch import Tensor
 from imm.data.cells import column_places, numbers, read_labelled
 from imm.data.labelled import Source, group_by_class
 from imm.data.preprocessing import Preprocessing, TablePreprocessing
-from imm.data.stores import Decoded, Store, TensorReader
+from imm.data.stores import Decoded, InputPool, TensorReader
 from imm.errors import ImmError
 
 
@@ -40,7 +40,7 @@ class _Rows:
     def row_bytes(self, preprocessing: Preprocessing) -> int:
         return 0
 
-    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> Store:
+    def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> InputPool:
         table = for_tables(preprocessing, self.path)
         places = column_places(self.columns, table.columns, self.path)
         if extra := sorted(set(range(len(self.columns))) - set(places)):

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from imm.curvature.covariance import bias_name, layer_matrix, layer_tensors
 from imm.errors import ImmError
 from imm.merging.mean import mean
 from imm.merging.mode import mode
 from imm.merging.terms import Merged, Terms, total
+from imm.statistics.covariance import bias_name, layer_matrix, layer_tensors
 
 DAMPING = 1e-3
 

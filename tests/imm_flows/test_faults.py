@@ -15,11 +15,11 @@ import psutil
 import pytest
 
 from imm_flows.projects.ledger import Ledger
-from imm_flows.results.frames import latest_results
 from imm_flows.servers.embedded import mlflow_server
 from imm_flows.servers.process import free_port
 from imm_flows.store.records import file_digest, refs_in
 from imm_flows.store.store import Store
+from imm_flows.studies.frames import latest_results
 from tests.imm_flows.conftest import blobs
 from tests.imm_flows.processes import Command, eventually, query, servers_of
 

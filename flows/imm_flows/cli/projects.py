@@ -22,7 +22,7 @@ def update(project: str, retry: tuple[str, ...]) -> None:
     Exits 1 if a batch is bad or the gate rejects it; the others are still absorbed.
     """
     from imm_flows.cli.tables import printable
-    from imm_flows.config.project import read_project
+    from imm_flows.projects.config import read_project
     from imm_flows.projects.inbox import batches_in
     from imm_flows.projects.ledger import Ledger
     from imm_flows.projects.status import PENDING, standing_of
@@ -66,7 +66,7 @@ def _show(outcomes: Sequence["Outcome"]) -> None:
 def status(project: str) -> None:
     """List what is absorbed and safe to delete, rejected, and pending."""
     from imm_flows.cli.tables import print_table
-    from imm_flows.config.project import read_project
+    from imm_flows.projects.config import read_project
     from imm_flows.projects.ledger import CHAMPION, Ledger
     from imm_flows.projects.status import standings
     from imm_flows.store.records import without_credentials

@@ -35,7 +35,7 @@ def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: i
     """Update a project on a schedule, with both UIs on loopback, until Ctrl-C."""
     from cronsim import CronSim, CronSimError
 
-    from imm_flows.config.project import read_project
+    from imm_flows.projects.config import read_project
     from imm_flows.servers.group import Servers
     from imm_flows.servers.process import Server
     from imm_flows.store.workspace import Workspace
@@ -59,7 +59,7 @@ def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: i
         servers.add(
             Server(
                 "runner",
-                ["-m", "imm_flows.servers.runner", str(project.resolve()), cron, timezone],
+                ["-m", "imm_flows.flows.scheduled", str(project.resolve()), cron, timezone],
                 environment,
                 0,
             )

@@ -31,9 +31,9 @@ def verify(run_id: str) -> None:
 def runs(study: str | None, limit: int) -> None:
     """List the newest results with their run ids, of one study or of all."""
     from imm_flows.cli.tables import print_table
-    from imm_flows.results.frames import RESULTS, describe, experiments
     from imm_flows.store.records import STEPS_EXPERIMENT
     from imm_flows.store.store import Store
+    from imm_flows.studies.frames import RESULTS, describe, experiments
 
     with Store() as store:
         ids = [one.experiment_id for one in experiments(store, study) if one.name != STEPS_EXPERIMENT]
@@ -69,7 +69,7 @@ def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None
     """
     from imm_flows import prediction
     from imm_flows.cli.tables import printable
-    from imm_flows.results.frames import write_csv
+    from imm_flows.studies.frames import write_csv
 
     if csv and csv.exists() and Path(inputs).exists() and csv.samefile(inputs):
         raise click.BadParameter("it would overwrite the input", param_hint="--csv")

@@ -22,16 +22,16 @@ def run(
 
     STUDY is a YAML file or a preset's name; `imm init` lists the presets.
     """
-    from imm_flows.config.presets import study_path
+    from imm_flows.studies.presets import study_path
 
     path = str(study_path(study))
     prepare_prefect()
-    from imm_flows.config.sweeps import read_study
+    from imm_flows.studies.sweeps import read_study
 
     name = read_study(path, seeds, overrides)[0].study.name
     from imm_flows.cli.tables import print_table, printable
     from imm_flows.flows.study import run_study
-    from imm_flows.results.frames import headline, summary, write_csv
+    from imm_flows.studies.frames import headline, summary, write_csv
 
     frame = run_study(path, seeds, list(overrides), workers, dask)
     if csv:
@@ -47,7 +47,7 @@ def run(
 @click.argument("preset", required=False)
 def init(preset: str | None) -> None:
     """Print a preset as a commented file to edit, or list the presets."""
-    from imm_flows.config.presets import PRESETS, preset_path
+    from imm_flows.studies.presets import PRESETS, preset_path
 
     if preset:
         click.echo(preset_path(preset).read_text("utf-8"), nl=False)
@@ -77,8 +77,8 @@ def merge(
     prepare_prefect()
     from imm_flows.cli.tables import print_table
     from imm_flows.flows.remerge import are_files, merge_step, remerge
-    from imm_flows.steps.result import stored_result
     from imm_flows.store.store import Store
+    from imm_flows.studies.result import stored_result
 
     weights = alpha[0] if alpha and len(alpha) == 1 else alpha
     if not are_files(sources):
@@ -106,8 +106,8 @@ def report(study: str | None, out: Path, run_code: bool) -> None:
 
     STUDY is its name; by default the study that ran last.
     """
-    from imm_flows.results.frames import latest_results
     from imm_flows.store.store import Store
+    from imm_flows.studies.frames import latest_results
 
     with Store() as store:
         name, _ = latest_results(store, study)

@@ -1,1 +1,1 @@
-"""The study file's schema."""
+"""Reading settings files, and the sections that studies and projects share."""

@@ -8,17 +8,17 @@ import pandas as pd
 from imm.errors import ImmError
 from imm.merging.alpha import Alpha, mixing_weights
 from imm.merging.methods import METHODS
-from imm.training.learners import LEARNERS
+from imm.methods.learners import LEARNERS
+from imm_flows.execution.runner import Runner
 from imm_flows.flows.hosting import flow_store, hosted_flow
-from imm_flows.results.frames import results_frame
 from imm_flows.steps.evaluate import Evaluate
 from imm_flows.steps.merge import Import, Merge
-from imm_flows.steps.result import Result, stored_result
-from imm_flows.steps.runner import Runner
 from imm_flows.steps.start import File
 from imm_flows.steps.work import open_posterior
-from imm_flows.store.records import Ref, Source
+from imm_flows.store.records import Ref, Refs
 from imm_flows.store.store import UnreachableError
+from imm_flows.studies.frames import results_frame
+from imm_flows.studies.result import Result, stored_result
 
 FILES_EXPERIMENT = "merged-files"
 
@@ -125,7 +125,7 @@ def _imported(run: Runner, paths: Sequence[str]) -> Result:
     return Result(study=FILES_EXPERIMENT, learner="files", merge="mode", weights=(), posteriors=posteriors)
 
 
-def _evaluate(run: Runner, stored: Result, weights: Source, run_code: bool) -> Ref:
+def _evaluate(run: Runner, stored: Result, weights: Refs, run_code: bool) -> Ref:
     stored.allow_code(run_code)
     assert stored.network
     step = Evaluate(

@@ -8,17 +8,17 @@ from typing import Any
 
 from imm.errors import ImmError
 from imm.merging.methods import METHODS
+from imm_flows.execution.runner import Runner
 from imm_flows.flows.hosting import flow_store, hosted_flow
-from imm_flows.results.frames import latest_results
-from imm_flows.results.names import row_name
-from imm_flows.steps.analysis import LossPlane, Overlap, Reliability
 from imm_flows.steps.evaluate import Scoring
-from imm_flows.steps.report import CSV, LATEX, PAGE, Report
-from imm_flows.steps.result import Result
-from imm_flows.steps.runner import Runner
 from imm_flows.steps.step import Step
 from imm_flows.store.records import Ref
 from imm_flows.store.store import UnreachableError
+from imm_flows.studies.frames import latest_results
+from imm_flows.studies.names import row_name
+from imm_flows.studies.report.analysis import LossPlane, Overlap, Reliability
+from imm_flows.studies.report.step import CSV, LATEX, PAGE, Report
+from imm_flows.studies.result import Result
 
 MOST_LEARNERS = 4
 MOST_OVERLAPS = 10

@@ -9,16 +9,16 @@ import pandas as pd
 from prefect.artifacts import create_link_artifact, create_table_artifact
 
 from imm.errors import ImmError
-from imm_flows.config.sweeps import read_study
+from imm_flows.execution.pool import runner_for
 from imm_flows.flows.hosting import flow_store, hosted_flow
-from imm_flows.flows.rows import Rows
-from imm_flows.flows.setting import Setting
-from imm_flows.results.frames import headline, latest_study_run, results_frame, summary
 from imm_flows.servers.links import default_server, experiment_page, save_view
-from imm_flows.steps.pool import runner_for
-from imm_flows.steps.result import Result, StudyRun
 from imm_flows.store.records import LATEST_TAG, STEPS_EXPERIMENT, Record
 from imm_flows.store.store import Store
+from imm_flows.studies.frames import headline, latest_study_run, results_frame, summary
+from imm_flows.studies.result import Result, StudyRun
+from imm_flows.studies.rows import Rows
+from imm_flows.studies.setting import Setting
+from imm_flows.studies.sweeps import read_study
 
 
 @hosted_flow("imm-study")

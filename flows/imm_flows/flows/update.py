@@ -6,14 +6,14 @@ from prefect.artifacts import create_table_artifact
 
 from imm.errors import ImmError
 from imm.evaluation.gate import Check
-from imm_flows.config.project import Project, read_project
-from imm_flows.flows.absorb import Absorption
+from imm_flows.execution.runner import Runner
 from imm_flows.flows.hosting import flow_store, hosted_flow
+from imm_flows.projects.absorb import Absorption
+from imm_flows.projects.config import Project, read_project
 from imm_flows.projects.inbox import Batch, batches_in
 from imm_flows.projects.ledger import Ledger, OvertakenError
 from imm_flows.projects.status import PENDING, Standing, project_lock_name, standing_of
 from imm_flows.steps.data import forget_data
-from imm_flows.steps.runner import Runner
 
 FAILURES = ("bad", "rejected", "unreadable")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imm.errors import ImmError
-from imm_flows.config.project import Project, read_project
+from imm_flows.projects.config import Project, read_project
 from imm_flows.projects.inbox import Batch, batches_in
 from imm_flows.projects.ledger import Entry, Ledger
 from imm_flows.store.records import json_digest

@@ -3,9 +3,9 @@
 import json
 import os
 
-from imm_flows.results.frames import latest_study
 from imm_flows.store.records import without_credentials
 from imm_flows.store.store import Store
+from imm_flows.studies.frames import latest_study
 
 # The UI otherwise opens on its view for language models, which shows no runs.
 _TRAINING_VIEW = "workflowType=machine_learning"

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
-from imm.auto.calibration import calibrate, set_head
-from imm.auto.policy import votes_of
-from imm.auto.trunk import choose_alpha, merge_trunks
 from imm.data.examples import concatenate
+from imm.methods.auto.calibration import calibrate, set_head
+from imm.methods.auto.policy import votes_of
+from imm.methods.auto.trunk import choose_alpha, merge_trunks
 from imm.moments.classes import Moments
 from imm.moments.features import feature_batches
 from imm.moments.heads import DEEP_ROWS
@@ -17,7 +17,7 @@ from imm_flows.steps.merge import Derived
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work, open_posterior
-from imm_flows.store.records import Source
+from imm_flows.store.records import Refs
 from imm_flows.store.store import Store
 
 Found = TypeVar("Found")
@@ -27,8 +27,8 @@ class OnCurrentTask(Step):
     """A step that reads the current task's data, and earlier tasks only through the last merge."""
 
     network: Network
-    previous: Source
-    weights: Source
+    previous: Refs
+    weights: Refs
     train: Split
     validation: Split
     task_identity: bool
@@ -81,8 +81,8 @@ class Fold(Derived):
 
     kind: ClassVar[str] = "fold"
 
-    previous: Source
-    weights: Source
+    previous: Refs
+    weights: Refs
     alpha: float
     decay: float
 
@@ -100,7 +100,7 @@ class SetHead(Derived):
 
     kind: ClassVar[str] = "head"
 
-    calibrated: Source
+    calibrated: Refs
 
     @property
     def exact(self) -> bool:
@@ -118,7 +118,7 @@ class AddHeldOut(Step):
     kind: ClassVar[str] = "complete"
 
     network: Network
-    weights: Source
+    weights: Refs
     splits: tuple[Split, ...]
 
     def code(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from imm_flows.store.records import json_digest
 
 _PACKAGES = {"imm": Path(imm.__file__).parent, "imm_flows": Path(imm_flows.__file__).parent}
 # These only list choices. A step names the module that it chose, so changing another leaves its key alone.
-_REGISTRIES = {"imm.training.learners", "imm.merging.methods"}
+_REGISTRIES = {"imm.methods.learners", "imm.merging.methods"}
 
 
 @cache

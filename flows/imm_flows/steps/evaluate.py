@@ -17,7 +17,7 @@ from imm_flows.steps.data import DATA_CODE, Split, softmaxes
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Source
+from imm_flows.store.records import Refs
 
 
 class Scoring(Step):
@@ -44,8 +44,8 @@ class Scoring(Step):
 class Evaluate(Scoring):
     kind: ClassVar[str] = "evaluate"
 
-    weights: Source
-    original: Source = ()
+    weights: Refs
+    original: Refs = ()
     """A starting network whose own data is gone. Agreement with its predictions stands in for accuracy."""
 
     def compute(self, work: Work) -> Values:
@@ -72,10 +72,10 @@ class SweepAlpha(Scoring):
 
     kind: ClassVar[str] = "sweep"
 
-    inputs: tuple[Source, ...]
+    inputs: tuple[Refs, ...]
     method: str
     alphas: tuple[float, ...]
-    base: Source = ()
+    base: Refs = ()
     scale: float | None = None
 
     def code(self) -> tuple[str, ...]:

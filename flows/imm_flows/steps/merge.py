@@ -14,7 +14,7 @@ from imm.posterior import Posterior
 from imm_flows.steps.start import File
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work, open_posterior
-from imm_flows.store.records import TENSORS_FILE, Source
+from imm_flows.store.records import TENSORS_FILE, Refs
 from imm_flows.store.store import Store
 
 
@@ -38,11 +38,11 @@ class Derived(Step):
 class Merge(Derived):
     kind: ClassVar[str] = "merge"
 
-    inputs: tuple[Source, ...]
+    inputs: tuple[Refs, ...]
     method: str
     alpha: tuple[float, ...]
     relative_epsilon: float = RELATIVE_EPSILON
-    base: Source = ()
+    base: Refs = ()
     scale: float | None = None
     keep_sums: bool = False
     """Store the merged statistics too, so that another task can be folded in."""

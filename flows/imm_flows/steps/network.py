@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from imm.factories import source_digest
+from imm.methods.learners import LEARNERS
 from imm.models.catalogue import build_model, call_factory, locate
 from imm.models.restore import restore
 from imm.posterior import Posterior
 from imm.seeds import seeded
-from imm.training.learners import LEARNERS
 from imm_flows.config.model import Model
 from imm_flows.store.records import Content, json_digest
 

@@ -6,23 +6,23 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from imm.curvature.covariance import estimate_covariances
-from imm.curvature.fisher import estimate_fisher
 from imm.data.examples import Examples
 from imm.evaluation.accuracy import batch_size_for
 from imm.hardware import Precision
 from imm.models.outputs import Inputs
 from imm.posterior import Posterior
+from imm.statistics.covariance import estimate_covariances
+from imm.statistics.fisher.estimate import estimate_fisher
 from imm_flows.steps.data import DATA_CODE, Split
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Source
+from imm_flows.store.records import Refs
 
 
 class Statistic(Step):
     network: Network
-    weights: Source
+    weights: Refs
     split: Split
     examples: int | None
     seed: int

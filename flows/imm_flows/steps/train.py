@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from imm.data.examples import concatenate
+from imm.methods.learners import LEARNERS
+from imm.methods.lesson import Lesson
 from imm.models.head import add_classes
 from imm.models.per_task import PerTaskNetwork
 from imm.posterior import Posterior
 from imm.seeds import seeded
-from imm.training.learners import LEARNERS
-from imm.training.lesson import Lesson
 from imm.training.losses import Softmaxes
 from imm.training.settings import Training
 from imm_flows.steps.data import DATA_CODE, Split, softmaxes
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Source
+from imm_flows.store.records import Refs
 
 
 class Train(Step):
     kind: ClassVar[str] = "train"
 
     network: Network
-    start: Source
+    start: Refs
     train: tuple[Split, ...]
     validation: tuple[Split, ...]
     learner: str
@@ -33,7 +33,7 @@ class Train(Step):
     seed: int
     earlier_classes: tuple[tuple[str, ...], ...] = ()
     """The classes of each earlier softmax."""
-    earlier: tuple[Source, ...] = ()
+    earlier: tuple[Refs, ...] = ()
     """Earlier tasks' posteriors, for a learner that reads them."""
 
     def code(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from imm.errors import ImmError
 from imm.posterior import Posterior
 from imm_flows.display import Bar
 from imm_flows.steps.network import Network
-from imm_flows.store.records import STEPS_EXPERIMENT, TENSORS_FILE, Record, Ref, Source
+from imm_flows.store.records import STEPS_EXPERIMENT, TENSORS_FILE, Record, Ref, Refs
 from imm_flows.store.store import Store
 from imm_flows.store.writer import RunWriter
 
@@ -38,7 +38,7 @@ class Work:
             f"- [{name}]({steps}/{ref.run_id})" for ref, name in names.items()
         )
 
-    def load(self, source: Source) -> Posterior:
+    def load(self, source: Refs) -> Posterior:
         return open_posterior(self.store, source)
 
     def model(self, network: Network, posterior: Posterior) -> nn.Module:
@@ -50,5 +50,5 @@ class Work:
         posterior.save(self.run.folder / TENSORS_FILE)
 
 
-def open_posterior(store: Store, source: Source) -> Posterior:
+def open_posterior(store: Store, source: Refs) -> Posterior:
     return Posterior.load(*map(store.tensors, source))

@@ -47,7 +47,7 @@ class Ref(Content):
     kind: str
 
 
-Source = tuple[Ref, ...]
+Refs = tuple[Ref, ...]
 """The steps whose tensors make up one posterior, such as weights and their Fisher."""
 
 

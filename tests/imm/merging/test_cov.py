@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from imm import ImmError, Posterior, estimate_fisher, merge
-from imm.curvature.covariance import estimate_covariances
 from imm.merging.cov import DAMPING
+from imm.statistics.covariance import estimate_covariances
 
 
 def task(seed, block=None):

@@ -11,7 +11,7 @@ from imm.models.builtin import cnn, mlp
 from imm.moments import taps
 from imm.moments.features import features_and_logits
 from imm.moments.taps import choose_taps, pooled
-from tests.imm.auto.test_stage import PAIRS, examples, learn, task
+from tests.imm.methods.auto.test_stage import PAIRS, examples, learn, task
 
 AS_IMAGES = {"wrap": lambda inputs: inputs.view(-1, 1, 8, 8)}
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from imm import Training, from_tensors, score
-from imm.training.learners import LEARNERS
-from imm.training.lesson import Lesson
+from imm.methods.learners import LEARNERS
+from imm.methods.lesson import Lesson
 
 
 @pytest.mark.parametrize("name", ["progressive", "pathnet"])

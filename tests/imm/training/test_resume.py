@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from imm import L2Transfer, Training, estimate_covariances, from_tensors, train
-from imm.auto.anchor import CovarianceAnchor
+from imm.methods.auto.anchor import CovarianceAnchor
 from imm.training import resume
 from imm.training.descent import make_optimizer
 

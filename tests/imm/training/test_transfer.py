@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from imm import L2Transfer, Posterior, drop_transfer
-from imm.training.ewc import ElasticPenalty
-from imm.training.lwf import distillation
+from imm.methods.ewc import ElasticPenalty
+from imm.methods.lwf import distillation
 
 
 def one_weight(value):

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from imm_flows import run_study
-from imm_flows.steps.result import stored_result
 from imm_flows.store.store import Store
+from imm_flows.studies.result import stored_result
 from tests.imm_flows.processes import IMM, Command, query, servers_of
 
 

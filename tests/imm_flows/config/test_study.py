@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from imm import ImmError
 from imm_flows.config.files import _keys, validated, with_value
 from imm_flows.config.model import Model
-from imm_flows.config.presets import PRESETS
-from imm_flows.config.project import Project, read_project
-from imm_flows.config.study import Study
-from imm_flows.config.sweeps import read_study
+from imm_flows.projects.config import Project, read_project
+from imm_flows.studies.config import Study
+from imm_flows.studies.presets import PRESETS
+from imm_flows.studies.sweeps import read_study
 
 TASKS = "tasks: {source: digits, split: 2}\n"
 BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(

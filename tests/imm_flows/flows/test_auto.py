@@ -2,8 +2,8 @@ import pytest
 
 from imm import ImmError
 from imm_flows import predict, remerge, run_study, verify
-from imm_flows.steps.result import stored_result
 from imm_flows.store.store import Store
+from imm_flows.studies.result import stored_result
 
 pytestmark = pytest.mark.usefixtures("pipeline")
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from imm_flows import load_results, run_study
-from imm_flows.results.comparison import paired_differences
-from imm_flows.results.frames import MEASURES
+from imm_flows.studies.comparison import paired_differences
+from imm_flows.studies.frames import MEASURES
 
 
 def test_every_baseline_runs_with_task_identity(write_study, pipeline):

@@ -7,8 +7,8 @@ from PIL import Image
 from imm import ImmError
 from imm.models.builtin import mlp
 from imm_flows import load_model, predict, remerge, run_study
-from imm_flows.steps.result import stored_result
 from imm_flows.store.store import Store
+from imm_flows.studies.result import stored_result
 
 pytestmark = pytest.mark.usefixtures("pipeline")
 

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from imm import ImmError, Posterior
 from imm.models.builtin import mlp
 from imm_flows import remerge, run_study, verify
-from imm_flows.steps.result import stored_result
 from imm_flows.steps.work import open_posterior
 from imm_flows.store.records import FILE_TAG, RECORD_FILE, file_digest
 from imm_flows.store.store import Store
+from imm_flows.studies.result import stored_result
 
 pytestmark = pytest.mark.usefixtures("pipeline")
 

@@ -10,8 +10,8 @@ from PIL import Image
 
 from imm import ImmError, Posterior
 from imm_flows import predict, rollback, update_project, verify
-from imm_flows.flows.absorb import Absorption
 from imm_flows.prediction import export
+from imm_flows.projects.absorb import Absorption
 from imm_flows.projects.ledger import Entry, Ledger, OvertakenError
 from imm_flows.store.store import Store
 

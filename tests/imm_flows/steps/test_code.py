@@ -18,7 +18,7 @@ def test_a_training_key_covers_the_code_that_trains_and_no_other(tmp_path, monke
     def digest():
         code.code_digest.cache_clear()
         code._read.cache_clear()
-        return code.code_digest(("imm_flows.steps.train", "imm.training.paper"))
+        return code.code_digest(("imm_flows.steps.train", "imm.methods.paper"))
 
     before = digest()
     library = shutil.copytree(code._PACKAGES["imm"], tmp_path / "imm")

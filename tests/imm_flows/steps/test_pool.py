@@ -9,8 +9,8 @@ from imm import ImmError
 from imm_flows import run_study
 from imm_flows.servers.embedded import mlflow_server
 from imm_flows.servers.process import HOST, Server, free_port
-from imm_flows.steps.result import stored_result
 from imm_flows.store.store import Store
+from imm_flows.studies.result import stored_result
 from tests.imm_flows.processes import IMM, eventually, query, servers_of
 
 TRAINING = "SELECT value FROM tags JOIN runs USING (run_uuid) WHERE key = 'imm.workspace' AND name LIKE 'train%'"

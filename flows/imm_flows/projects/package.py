@@ -1,0 +1,110 @@
+"""A merge as a standard MLflow model: no pickle, and everything that it needs inside."""
+
+import ast
+import json
+import shutil
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from typing import ClassVar
+
+import mlflow.pyfunc
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema
+from mlflow.types.schema import AnyType
+
+import imm
+from imm.evaluation.predictor import IMAGE_COLUMN
+from imm.factories import source_files
+from imm.models.catalogue import locate
+from imm.moments.heads import head_tensors
+from imm.posterior import Posterior
+from imm_flows.projects import served
+from imm_flows.steps.network import Network
+from imm_flows.steps.step import Step, Values
+from imm_flows.steps.work import Work
+from imm_flows.store.records import Refs
+
+MODEL_FOLDER = "model"
+LOADER = "imm_served"
+
+
+class Package(Step):
+    kind: ClassVar[str] = "model"
+
+    network: Network
+    weights: Refs
+
+    def code(self) -> tuple[str, ...]:
+        return (__name__, served.__name__)
+
+    def compute(self, work: Work) -> Values:
+        work.link(self.weights)
+        posterior = work.load(self.weights)
+        with tempfile.TemporaryDirectory(prefix="imm-") as scratch, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept
+            data = Path(scratch) / "imm"
+            (data / served.SOURCE).mkdir(parents=True)
+            replace(posterior, covariances={}, moments=head_tensors(posterior)).save(data / served.POSTERIOR)
+            arguments = self.network.arguments() | {"name": self._bundle_source(data / served.SOURCE)}
+            (data / served.NETWORK).write_text(json.dumps(arguments))
+            with zipfile.ZipFile(data / served.LIBRARY, "w", zipfile.ZIP_DEFLATED) as library:
+                for file in (root := Path(imm.__file__).parent).rglob("*.py"):
+                    library.write(file, file.relative_to(root.parent))
+            mlflow.pyfunc.save_model(
+                work.run.folder / MODEL_FOLDER,
+                loader_module=LOADER,
+                data_path=data,
+                code_paths=[str(shutil.copyfile(served.__file__, Path(scratch) / f"{LOADER}.py"))],
+                signature=_signature(posterior),
+                pip_requirements=self._requirements(),
+                metadata={
+                    "classes": list(posterior.classes),
+                    "preprocessing": posterior.details["preprocessing"],
+                },
+            )
+        return {"weights": [ref.digest for ref in self.weights]}
+
+    def _bundle_source(self, folder: Path) -> str:
+        """Copy the user's own files, and return the model's name as the loader finds it."""
+        if not self.network.is_users_code:
+            return self.network.name
+        module, _, factory = self.network.name.rpartition(":")
+        files = source_files(self.network.name)
+        for file in files:
+            root = file.parent
+            while (root / "__init__.py").exists():
+                root = root.parent
+            root = files[0].parent if module.endswith(".py") and file.is_relative_to(files[0].parent) else root
+            (folder / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / file.relative_to(root))
+        return f"{files[0].name}:{factory}" if module.endswith(".py") else self.network.name
+
+    def _requirements(self) -> list[str]:
+        names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow"]
+        if locate(self.network.name)[0] == "timm":
+            names.append("timm")
+        if self.network.is_users_code:
+            providers = packages_distributions()
+            imported = {name for file in source_files(self.network.name) for name in _imports(file)}
+            names += sorted({one for name in imported - {"imm"} for one in providers.get(name, ())} - set(names))
+        return [f"{name}=={version(name).partition('+')[0]}" for name in names]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (one.name.partition(".")[0] for one in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _signature(posterior: Posterior) -> ModelSignature:
+    # MLflow refuses whole numbers for a column of doubles, so the model checks the values itself.
+    columns = [ColSpec(AnyType(), name) for name in posterior.details["preprocessing"].get("columns", ())]
+    outputs = Schema([ColSpec("string", "prediction"), ColSpec("double", "probability")])
+    return ModelSignature(Schema([*columns] or [ColSpec("binary", IMAGE_COLUMN)]), outputs)

@@ -1,0 +1,1 @@
+"""A comparison of methods over seeds: its config, its plan and its results."""

@@ -1,1 +1,0 @@
-"""Curvature of the loss: how much each task cares about each weight."""

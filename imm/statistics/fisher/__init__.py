@@ -1,0 +1,1 @@
+"""The diagonal Fisher: how much a task cares about each weight."""
