@@ -1,16 +1,18 @@
-"""A classifier's output layer: finding it, and giving it a row for each class."""
+"""A classifier's output layers: finding them, and giving them a row for each class."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from imm.errors import ImmError
-from imm.models.outputs import Inputs, evaluating, logits_of
+from imm.models.flow import OTHER_PARAMETER, LastLayers
+from imm.models.flow import WEIGHT_LAYERS as WEIGHT_LAYERS
+from imm.models.outputs import Inputs, evaluating, logits_of, output_of
+from imm.models.wrappers import CHECKPOINT_WRAPPER, eagerly, stored_name
 from imm.posterior import Posterior
-
-WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def call_order(model: nn.Module, inputs: Inputs) -> tuple[list[str], Tensor]:
@@ -21,7 +23,7 @@ def call_order(model: nn.Module, inputs: Inputs) -> tuple[list[str], Tensor]:
         for name, module in model.named_modules()
     ]
     try:
-        with evaluating(model), torch.no_grad():
+        with evaluating(model), eagerly(model), torch.no_grad():
             return called, logits_of(model, inputs)
     finally:
         for hook in hooks:
@@ -29,32 +31,63 @@ def call_order(model: nn.Module, inputs: Inputs) -> tuple[list[str], Tensor]:
 
 
 def find_head(model: nn.Module, inputs: Inputs) -> tuple[str, ...]:
-    """Name the weight and bias of the layer that makes the logits, or nothing if no plain layer does."""
-    called, logits = call_order(model, inputs)
-    for name in reversed(called):
-        layer = model.get_submodule(name)
-        own = [f"{name}.{key}".lstrip(".") for key, _ in layer.named_parameters(recurse=False)]
-        if isinstance(layer, WEIGHT_LAYERS):
-            plain = isinstance(layer.weight, nn.Parameter) and len(layer.weight) == logits.shape[1]
-            return tuple(own) if plain else ()
-        if own and name:
-            break
-    return ()
+    """Name every tensor that has one row for each class, or nothing if plain layers do not make the logits.
+
+    The first is the weight of the main output layer. Then come any layers that are added to it, such as a second
+    head or an adapter, and last the auxiliary heads that only run in training.
+    """
+    with evaluating(model), LastLayers(model) as flow:
+        logits = logits_of(model, inputs)
+    layers, last = dict(model.named_modules()), flow.of(logits)
+    fitting = [name for name, layer in layers.items() if _has_rows(layer, logits.shape[1])]
+    names = [name for name in dict.fromkeys(flow.called) if name in last and name in fitting]
+    if not names or OTHER_PARAMETER in last:
+        return ()
+    # An adapter reads fewer features than the layer that it adapts, and has no bias.
+    names.sort(key=lambda name: (layers[name].bias is None, -layers[name].get_parameter("weight")[0].numel()))
+    if idle := [name for name in fitting if name not in flow.called]:
+        in_training = _output_layers_in_training(model, inputs)
+        names += [name for name in idle if name in in_training]
+    own = [f"{name}.{key}" for name in names for key, _ in layers[name].named_parameters(recurse=False)]
+    return tuple(stored_name(name).lstrip(".") for name in own)
+
+
+def _has_rows(layer: nn.Module, rows: int) -> bool:
+    return isinstance(layer, WEIGHT_LAYERS) and isinstance(layer.weight, nn.Parameter) and len(layer.weight) == rows
+
+
+def _output_layers_in_training(model: nn.Module, inputs: Inputs) -> set[str]:
+    with evaluating(model), LastLayers(model) as flow, torch.random.fork_rng(devices=[]):
+        for module in model.modules():
+            # A layer with buffers of its own, such as BatchNorm, would learn from these inputs.
+            module.training = next(module.buffers(recurse=False), None) is None
+        try:
+            return flow.of(output_of(model, inputs))
+        except RuntimeError:
+            # Inception's auxiliary head needs larger images than the rest of it, and cannot train on these.
+            return set()
+
+
+def head_layers(model: nn.Module, head: Sequence[str]) -> list[nn.Module]:
+    """The layers that own the head's tensors, the main one first."""
+    layers = [model.get_submodule(name) for name in dict.fromkeys(name.rpartition(".")[0] for name in head)]
+    return [getattr(layer, CHECKPOINT_WRAPPER, layer) for layer in layers]
 
 
 def head_layer(model: nn.Module, head: Sequence[str]) -> nn.Module:
-    return model.get_submodule(head[0].rpartition(".")[0])
+    """The main output layer, whose input is the model's last features."""
+    return head_layers(model, head)[0]
 
 
 def resize_head(model: nn.Module, head: Sequence[str], rows: int) -> None:
     """Keep the head's first rows. New rows are drawn from torch's global generator, as `nn.Linear` does."""
-    layer = head_layer(model, head)
-    bound = 1 / math.sqrt(math.prod(layer.get_parameter("weight").shape[1:]))
-    for name, old in list(layer.named_parameters(recurse=False)):
-        new = torch.empty(rows, *old.shape[1:]).uniform_(-bound, bound).to(old)
-        new[: len(old)] = old.detach()[:rows]
-        setattr(layer, name, nn.Parameter(new, old.requires_grad))
-    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", rows)
+    for layer in head_layers(model, head):
+        bound = 1 / math.sqrt(math.prod(layer.get_parameter("weight").shape[1:]))
+        for name, old in list(layer.named_parameters(recurse=False)):
+            new = torch.empty(rows, *old.shape[1:]).uniform_(-bound, bound).to(old)
+            new[: len(old)] = old.detach()[:rows]
+            setattr(layer, name, nn.Parameter(new, old.requires_grad))
+        setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", rows)
 
 
 def add_classes(model: nn.Module, head: Sequence[str], classes: Sequence[str], new: Sequence[str]) -> tuple[str, ...]:
@@ -70,7 +103,28 @@ def add_classes(model: nn.Module, head: Sequence[str], classes: Sequence[str], n
 
 def load_posterior(model: nn.Module, posterior: Posterior) -> None:
     """Load a posterior's mean, first giving the head as many rows as the posterior has classes."""
-    if posterior.head and len(model.get_parameter(posterior.head[0])) != len(posterior.classes):
+    if any(len(model.get_parameter(name)) != len(posterior.classes) for name in posterior.head):
         with torch.random.fork_rng(devices=[]):
             resize_head(model, posterior.head, len(posterior.classes))
     model.load_state_dict(posterior.mean)
+
+
+class Headed(nn.Module):
+    """A backbone that returns features, followed by a linear head."""
+
+    def __init__(self, backbone: nn.Module, head: nn.Linear) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        logits: Tensor = self.head(self.backbone(*args, **kwargs))
+        return logits
+
+
+def with_head(backbone: nn.Module, inputs: Inputs, classes: int) -> Headed:
+    """Put a linear head on a model that returns one vector of features for each of these inputs."""
+    with evaluating(backbone), torch.no_grad():
+        features = output_of(backbone, inputs)
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        raise ImmError("A model without an output layer must return features of shape [examples, features].")
+    return Headed(backbone, nn.Linear(features.shape[1], classes).to(features))

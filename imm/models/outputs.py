@@ -12,9 +12,14 @@ from imm.errors import ImmError
 Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
 
 
+def output_of(model: Callable[..., Any], inputs: Inputs) -> Any:
+    """Call the model. A mapping is passed as keyword arguments."""
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
 def logits_of(model: Callable[..., Any], inputs: Inputs) -> Tensor:
-    """The model's [examples, classes] logits; a mapping is passed as keyword arguments."""
-    output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    """The model's [examples, classes] logits."""
+    output = output_of(model, inputs)
     if hasattr(output, "logits"):
         output = output.logits
     elif isinstance(output, Mapping) and "logits" in output:

@@ -14,6 +14,7 @@ from imm.errors import ImmError
 from imm.hardware import device_of, fast_products
 from imm.models.head import WEIGHT_LAYERS
 from imm.models.outputs import Inputs, evaluating, logits_of, to_device
+from imm.models.wrappers import eagerly, stored_name
 
 # The default block is the largest in this range that keeps all layers within about MOST_NUMBERS.
 SMALLEST_BLOCK, LARGEST_BLOCK = 64, 1024
@@ -74,6 +75,7 @@ def estimate_covariances(
     examples = 0
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
+        stack.enter_context(eagerly(model))
         stack.enter_context(fast_products())
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(partial(record, name), with_kwargs=True))
@@ -117,7 +119,7 @@ def bias_name(weight: str) -> str:
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
     owners = [id(own) for module in model.modules() for own in module.parameters(recurse=False)]
     return {
-        f"{name}.weight".lstrip("."): layer
+        stored_name(f"{name}.weight").lstrip("."): layer
         for name, layer in model.named_modules()
         if isinstance(layer, WEIGHT_LAYERS)
         and isinstance(layer.weight, nn.Parameter)

@@ -11,7 +11,6 @@ from imm.data.examples import Examples
 from imm.errors import ImmError
 from imm.hardware import device_of, fast_products, keep_freed_memory, pick_precision
 from imm.models.small_maps import fast_small_maps
-from imm.moments.heads import use_own_weights
 from imm.seeds import derive_seed, seeded
 from imm.training.descent import Penalty, descent, make_optimizer
 from imm.training.dropout import fast_dropout
@@ -46,10 +45,8 @@ def train(
     """Train the parameters that require gradients, in place and on the model's device.
 
     With `checkpoint`, long training is saved to that file between epochs, and goes on from it if it exists.
-    A deep or quadratic head is taken off, since training makes its moments stale.
     """
     keep_freed_memory()
-    use_own_weights(model)
     device = device_of(model)
     loss = loss or cross_entropy(model)
     plain = optimizer is None and settings.optimizer == "sgd" and not (settings.momentum or settings.weight_decay)

@@ -14,6 +14,7 @@ from imm.models.forwards import replaced_forward
 from imm.models.head import WEIGHT_LAYERS, call_order
 from imm.models.outputs import Inputs
 from imm.models.small_maps import fast_small_maps
+from imm.models.wrappers import eagerly
 from imm.training.dropout import dropout_mask
 
 
@@ -78,6 +79,7 @@ def drop_transfer(model: nn.Module, rate: float, inputs: Inputs) -> Iterator[lis
     after_first = called[called.index(weighted[0]) :] if covered else []
     dropouts = [modules[name] for name in after_first if isinstance(modules[name], nn.modules.dropout._DropoutNd)]
     with ExitStack() as stack:
+        stack.enter_context(eagerly(model))
         anchors = {name: _frozen_copy(modules[name], stack) for name in covered}
         stack.enter_context(replaced_forward(dropouts, lambda layer, inputs: inputs))
         for name, anchor in anchors.items():

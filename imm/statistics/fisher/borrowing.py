@@ -1,6 +1,5 @@
 """Differentiating someone else's model and leaving no trace on it."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 
 from imm.models.outputs import evaluating
+from imm.models.wrappers import eagerly
 
 
 def is_recurrent(model: nn.Module) -> bool:
@@ -26,8 +26,7 @@ def borrowed(model: nn.Module, device: torch.device, dtype: torch.dtype | None) 
         stack.enter_context(torch.enable_grad())
         accelerators = [] if device.type == "cpu" else [device]
         stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
-        if "torch._dynamo" in sys.modules:  # slow to import, and without it nothing is compiled
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(eagerly(model))
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 for attributes in (vars(module), module._buffers):

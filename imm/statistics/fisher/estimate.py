@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from imm.errors import ImmError
 from imm.hardware import fast_products, keep_freed_memory
 from imm.models.outputs import Inputs
-from imm.moments.heads import own_weights
+from imm.models.wrappers import stored_name
 from imm.statistics.fisher.borrowing import borrowed, is_recurrent
 from imm.statistics.fisher.chunks import Minibatch, example_shape, rechunk
 from imm.statistics.fisher.directions import Directions
@@ -58,7 +58,6 @@ def estimate_fisher(
     # On some CPUs an LSTM fails under autocast.
     bfloat16 = precision == "bfloat16" and not is_recurrent(model)
     with (
-        own_weights(model),
         borrowed(model, device, dtype),
         torch.autocast(device.type, enabled=False),
         fast_products(),
@@ -126,7 +125,7 @@ class _Accumulator:
     def mean(self) -> dict[str, Tensor]:
         if not self.examples:
             raise ImmError("The Fisher needs at least one example, but there were no batches.")
-        fisher = {name: self.totals[parameter] for name, parameter in self.model.named_parameters()}
+        fisher = {stored_name(name): self.totals[parameter] for name, parameter in self.model.named_parameters()}
         for name, total in fisher.items():
             if not total.div_(self.examples).sum().isfinite():
                 raise ImmError(f"The Fisher of {name!r} is not finite: check the weights and inputs for NaN.")
