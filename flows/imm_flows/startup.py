@@ -8,11 +8,3 @@ def collect_rarely() -> None:
     """Importing torch, MLflow and Prefect makes a million objects, and sweeping them is near half of the time."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-
-
-def prefect_application() -> object:
-    """For uvicorn, in the embedded server's process."""
-    collect_rarely()
-    from prefect.server.api.server import create_app
-
-    return create_app()

@@ -1,5 +1,6 @@
 """Commands that keep servers running until Ctrl-C."""
 
+import os
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -20,8 +21,7 @@ def ui(port: int, prefect_port: int) -> None:
     from imm_flows.servers.group import Servers
 
     with Servers() as servers, suppress(KeyboardInterrupt):
-        click.echo(f"MLflow:  {servers.mlflow(port)}")
-        _show_prefect(servers.prefect(prefect_port))
+        _show_addresses(servers.mlflow(port), servers.prefect(prefect_port))
         servers.wait()
 
 
@@ -48,11 +48,11 @@ def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: i
     except CronSimError as error:
         raise click.BadParameter(str(error), param_hint="--cron") from error
     with Servers() as servers, suppress(KeyboardInterrupt):
-        click.echo(f"MLflow:  {servers.mlflow(port)}")
-        api = servers.prefect(prefect_port, scheduling=True)
+        mlflow, api = servers.mlflow(port), servers.prefect(prefect_port, scheduling=True)
         workspace = Workspace.current()
         environment = {
             "PREFECT_API_URL": api,
+            "IMM_OWN_PREFECT": "" if os.environ.get("PREFECT_API_URL") else api,
             "PREFECT_HOME": str(workspace.folder("prefect")),
             "IMM_HOME": str(workspace.home),
         }
@@ -64,12 +64,23 @@ def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: i
                 0,
             )
         )
-        _show_prefect(api)
+        _show_addresses(mlflow, api)
         click.echo(f"Updating {name}: {when} ({timezone}). Prefect's UI and `imm status` show each outcome.")
         servers.wait()
 
 
-def _show_prefect(api: str) -> None:
+def _show_addresses(mlflow: str, prefect_api: str) -> None:
+    from imm_flows.cli.tables import printable
+    from imm_flows.servers.links import experiments_page, view_page, with_views
     from imm_flows.store.records import without_credentials
+    from imm_flows.store.store import Store
 
-    click.echo(f"Prefect: {without_credentials(api).rstrip('/').removesuffix('/api')}/runs\nPress Ctrl-C to stop.")
+    with Store() as store:
+        views = {printable(one.name): view_page(f"{mlflow}/", one.experiment_id) for one in with_views(store)}
+    click.echo(f"MLflow:  {next(iter(views.values()), experiments_page(f'{mlflow}/'))}")
+    click.echo(f"Prefect: {without_credentials(prefect_api).rstrip('/').removesuffix('/api')}/runs")
+    if views:
+        click.echo("\nThe table of each study and project, the latest first:")
+    for name, page in views.items():
+        click.echo(f"  {name:{max(map(len, views))}}  {page}")
+    click.echo("\nPress Ctrl-C to stop.")

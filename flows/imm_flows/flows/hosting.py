@@ -1,8 +1,11 @@
 """Flows that bring their own Prefect server when none is configured."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from uuid import uuid4
 
@@ -15,11 +18,13 @@ from prefect.settings import PREFECT_API_URL, PREFECT_SERVER_ALLOW_EPHEMERAL_MOD
 
 from imm.errors import ImmError
 from imm_flows.display import progress_bar, silence_prefect
+from imm_flows.projects.config import read_project
 from imm_flows.servers.embedded import prefect_server
 from imm_flows.servers.recording import registered_flow, wait_until_recorded
 from imm_flows.steps.data import forget_data
 from imm_flows.store.records import without_credentials
 from imm_flows.store.store import Store
+from imm_flows.studies.sweeps import read_study
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,7 +42,27 @@ class HostedFlow(Flow[P, R]):
 
 
 def hosted_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    return lambda function: HostedFlow(function, name=name, persist_result=False, validate_parameters=False)
+    """Make a flow whose runs are named after its parameter `project`, `study` or `source`."""
+    return lambda function: HostedFlow(
+        function, name=name, flow_run_name=_run_name, persist_result=False, validate_parameters=False
+    )
+
+
+def _run_name() -> str:
+    given = flow_run.parameters
+    subject = given.get("project") or given.get("study") or given.get("source") or "the last study"
+    subject = str(subject[0] if isinstance(subject, list | tuple) else subject)
+    name = Path(subject).stem if subject.endswith((".yaml", ".yml", ".safetensors")) else subject
+    # The flow itself says what is wrong with a file or a run that cannot be read.
+    with suppress(ImmError):
+        if re.fullmatch("[0-9a-f]{32}", subject):
+            with Store() as store:
+                name = store.client.get_experiment(store.run(subject).info.experiment_id).name
+        elif "overrides" in given:
+            name = read_study(subject, given["seeds"], given["overrides"] or ())[0].study.name
+        elif "project" in given or subject.endswith((".yaml", ".yml")):
+            name = read_project(subject).name
+    return f"{name} · {datetime.now():%Y-%m-%d %H:%M}"
 
 
 @contextmanager

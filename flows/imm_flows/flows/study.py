@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from functools import partial
 
 import pandas as pd
-from prefect.artifacts import create_link_artifact, create_table_artifact
+from prefect.artifacts import create_table_artifact
 
 from imm.errors import ImmError
 from imm_flows.execution.pool import runner_for
 from imm_flows.flows.hosting import flow_store, hosted_flow
-from imm_flows.servers.links import default_server, experiment_page, save_view
+from imm_flows.servers.links import link_to_view, save_view
 from imm_flows.store.records import LATEST_TAG, STEPS_EXPERIMENT, Record
 from imm_flows.store.store import Store
 from imm_flows.studies.frames import headline, latest_study_run, results_frame, summary
@@ -19,6 +19,8 @@ from imm_flows.studies.result import Result, StudyRun
 from imm_flows.studies.rows import Rows
 from imm_flows.studies.setting import Setting
 from imm_flows.studies.sweeps import read_study
+
+COLUMNS = ["metrics.accuracy", "metrics.forgetting", "params.learner", "params.merge", "params.tuned", "params.seed"]
 
 
 @hosted_flow("imm-study")
@@ -52,13 +54,12 @@ def run_study(
             latest = run(StudyRun(label=label, study=first.name, results=tuple(results.values()), steps=tuple(steps)))
         stamp = f"{datetime.now(UTC).isoformat()} {latest.ref.run_id}"
         store.client.set_experiment_tag(store.experiment(first.name), LATEST_TAG, stamp)
-        save_view(store, store.experiment(first.name))
+        save_view(store, store.experiment(first.name), COLUMNS, "metrics.accuracy")
         frame = results_frame(store, first.name, list(results))
-        page = experiment_page(default_server(), store.experiment(first.name))
+        link_to_view(store.experiment(first.name))
     frame.attrs = {"computed": run.counts(cached=False), "cached": run.counts(cached=True)}
     table = summary(frame)
-    create_table_artifact({name: table[name].tolist() for name in table.columns}, "results", headline(frame))
-    create_link_artifact(page, "Open the results in MLflow", "mlflow", "On one machine, `imm ui` serves this.")
+    create_table_artifact(table.to_dict("records"), "results", headline(frame))
     return frame
 
 

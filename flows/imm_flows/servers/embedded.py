@@ -41,7 +41,7 @@ def head_start() -> Iterator[None]:
 def _starting_prefect(port: int, ui: bool, scheduling: bool) -> Iterator[Starting]:
     workspace = Workspace.current()
     port, home = free_port(port), workspace.folder("prefect") / "server"
-    application = ["-m", "uvicorn", "--factory", "imm_flows.startup:prefect_application"]
+    application = ["-m", "uvicorn", "--factory", "imm_flows.servers.applications:prefect"]
     arguments = [*application, "--host", HOST, "--port", str(port), "--log-level", "error"]
     with ExitStack() as until_ready:
         until_ready.enter_context(workspace.lock("prefect"))

@@ -4,8 +4,8 @@ import os
 import time
 from contextlib import AbstractContextManager, ExitStack
 
+from imm_flows.servers.addresses import remember_mlflow_address, team_server
 from imm_flows.servers.embedded import mlflow_server, prefect_server
-from imm_flows.servers.links import results_page, team_server
 from imm_flows.servers.process import Server
 
 
@@ -21,8 +21,10 @@ class Servers(ExitStack):
         return self._own[-1].url
 
     def mlflow(self, port: int) -> str:
-        """Return the page to open."""
-        return results_page(team_server() or self.add(mlflow_server(port)))
+        """Return the UI's address."""
+        address = team_server() or self.add(mlflow_server(port))
+        remember_mlflow_address(address)
+        return address
 
     def prefect(self, port: int, *, scheduling: bool = False) -> str:
         """Return the API's address."""

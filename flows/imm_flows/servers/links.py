@@ -1,42 +1,65 @@
-"""Addresses in the MLflow UI."""
+"""Prepared views in MLflow's UI, and links to them."""
 
 import json
 import os
+import time
+from collections.abc import Sequence
 
-from imm_flows.store.records import without_credentials
+from mlflow.entities import Experiment
+
+from imm_flows.servers.addresses import REDIRECT, last_mlflow_address, team_server
 from imm_flows.store.store import Store
-from imm_flows.studies.frames import latest_study
 
-# The UI otherwise opens on its view for language models, which shows no runs.
-_TRAINING_VIEW = "workflowType=machine_learning"
-# Its default table has no metric or parameter, so each study gets a saved view.
-_VIEW = "results"
-_COLUMNS = ["metrics.`accuracy`", "metrics.`forgetting`", "params.`learner`", "params.`merge`", "params.`tuned`"]
-_COLUMNS += ["params.`variant`", "params.`seed`"]
+VIEW_TAG = "mlflow.sharedViewState.results"
+DESCRIPTION_TAG = "mlflow.note.content"
+# The UI otherwise opens on its pages for language models, which show no runs.
+_TRAINING = "workflowType=machine_learning"
 
 
-def team_server() -> str | None:
-    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
-    return without_credentials(uri).rstrip("/") if uri.startswith("http") else None
+def save_view(
+    store: Store, experiment_id: str, columns: Sequence[str], order_by: str, *, ascending: bool = False
+) -> None:
+    """Give an experiment a table with these columns, since MLflow's own shows no metric or parameter.
+
+    Columns are written as `metrics.accuracy`, `params.seed`, `tags.reason` or `attributes.start_time`.
+    The view is in the experiment's Views menu, and its description links to it.
+    """
+    state = {"selectedColumns": [*map(_quoted, columns)], "orderByKey": _quoted(order_by), "orderByAsc": ascending}
+    view = {"name": "Results", "createdAt": int(1000 * time.time()), "state": json.dumps(state)}
+    store.client.set_experiment_tag(experiment_id, VIEW_TAG, json.dumps(view))
+    if DESCRIPTION_TAG not in store.client.get_experiment(experiment_id).tags:
+        link = f"[Open the table of results]({view_page('', experiment_id)})"
+        store.client.set_experiment_tag(experiment_id, DESCRIPTION_TAG, link)
 
 
-def default_server() -> str:
-    return team_server() or "http://127.0.0.1:5000"
+def link_to_view(experiment_id: str) -> None:
+    """Add a link to the experiment's view to the artifacts of the Prefect flow run that calls this."""
+    from prefect.artifacts import create_link_artifact
+
+    # Our own Prefect server forwards to wherever MLflow is served when the link is followed.
+    own_prefect = os.environ.get("PREFECT_API_URL") in (None, "", os.environ.get("IMM_OWN_PREFECT"))
+    server = team_server() or (REDIRECT if own_prefect else last_mlflow_address())
+    note = None if team_server() else "`imm ui` or `imm schedule` must be running."
+    create_link_artifact(view_page(f"{server}/", experiment_id), "Open the results in MLflow", "mlflow", note)
 
 
-def experiment_page(server: str, experiment_id: str) -> str:
-    return f"{server}/#/experiments/{experiment_id}/runs?{_TRAINING_VIEW}&viewStateShareKey={_VIEW}"
+def view_page(root: str, experiment_id: str) -> str:
+    return f"{root}#/experiments/{experiment_id}/runs?{_TRAINING}&viewStateShareKey={VIEW_TAG.rpartition('.')[2]}"
 
 
-def save_view(store: Store, experiment_id: str) -> None:
-    view = {"selectedColumns": _COLUMNS, "orderByKey": "metrics.`accuracy`", "orderByAsc": False}
-    store.client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
+def experiments_page(root: str) -> str:
+    return f"{root}#/experiments?{_TRAINING}"
 
 
-def results_page(server: str) -> str:
-    """The table of the study that ran last."""
-    with Store() as store:
-        latest = latest_study(store)
-    if latest is None:
-        return f"{server}/#/experiments?{_TRAINING_VIEW}"
-    return experiment_page(server, latest.experiment_id)
+def with_views(store: Store) -> list[Experiment]:
+    """The experiments of studies and projects, the one that ran last first."""
+
+    def saved_at(experiment: Experiment) -> int:
+        return int(json.loads(experiment.tags[VIEW_TAG]).get("createdAt", 0))
+
+    return sorted((one for one in store.experiments() if VIEW_TAG in one.tags), key=saved_at, reverse=True)
+
+
+def _quoted(column: str) -> str:
+    kind, _, name = column.partition(".")
+    return column if "`" in column or column == "attributes.start_time" else f"{kind}.`{name}`"
