@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from imm.evaluation.matrix import AccuracyMatrix as AccuracyMatrix
     from imm.merging.merge import merge as merge
     from imm.methods.auto.stage import learn_task as learn_task
+    from imm.models.head import find_head as find_head
     from imm.models.head import load_posterior as load_posterior
+    from imm.models.head import with_head as with_head
     from imm.models.restore import restore as restore
     from imm.posterior import Posterior as Posterior
     from imm.statistics.covariance import estimate_covariances as estimate_covariances
@@ -31,6 +33,8 @@ _MODULES = {
     "AccuracyMatrix": "evaluation.matrix",
     "merge": "merging.merge",
     "load_posterior": "models.head",
+    "find_head": "models.head",
+    "with_head": "models.head",
     "restore": "models.restore",
     "Posterior": "posterior",
     "train": "training.loop",
@@ -44,7 +48,7 @@ __all__ = ["ImmError", *_MODULES]
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'imm' has no attribute '{name}'")
-    return getattr(import_module(f"imm.{_MODULES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,8 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from os import PathLike
+from os.path import samestat
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -14,13 +18,32 @@ from torch import Size, Tensor
 
 from imm.errors import ImmError
 
-FORMAT_VERSION = 1
-GROUPS = ("mean", "fisher", "covariances", "moments", "variance")
+FORMAT_VERSION = 2
+GROUPS = ("mean", "fisher", "covariances", "moments", "variance", "readout")
 _INFER = ("<the last layer>",)
 
 
+class _OpenFile:
+    """Stays mapped into memory, so that it is the same after its path is deleted or saved to again."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._path, self._opened = path, path.stat()
+            self.tensors: Any = safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise ImmError(f"Cannot read {path} as a posterior: {error}") from error
+
+    def read(self, key: str) -> Tensor:
+        with suppress(FileNotFoundError):
+            now = self._path.stat()
+            if samestat(now, self._opened) and now.st_mtime_ns != self._opened.st_mtime_ns:
+                raise ImmError(f"{self._path} was written over while it was open. Load it again.")
+        tensor: Tensor = self.tensors.get_tensor(key)
+        return tensor.clone()
+
+
 class _InFile(NamedTuple):
-    path: Path
+    file: _OpenFile
     key: str
     shape: Size
 
@@ -33,11 +56,13 @@ class Tensors(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         item = self._items[name]
-        if isinstance(item, Tensor):
-            return item
-        with safe_open(item.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(item.key)
-        return tensor
+        return item if isinstance(item, Tensor) else item.file.read(item.key)
+
+    def __or__(self, other: "Tensors") -> "Tensors":
+        return Tensors(self._items | other._items)
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Tensor]]]:
+        return Tensors, (dict(self),)
 
     def shape(self, name: str) -> Size:
         return self._items[name].shape
@@ -79,6 +104,8 @@ class Posterior:
     """For each name that shares its tensor with an earlier one, that earlier name. Found from `mean`."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain JSON values that travel with the weights, such as preprocessing or a merge's recipe."""
+    readout: Mapping[str, Tensor] = field(default_factory=dict)
+    """The tensors of a head that answers in the place of the network's own last layer."""
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
@@ -96,6 +123,12 @@ class Posterior:
         if len(set(self.classes)) != len(self.classes):
             raise ImmError(f"Class names must differ, but they are {', '.join(self.classes)}.")
         put("head", _last_layer(self.mean, len(self.classes)) if self.head is _INFER else tuple(self.head))
+
+    def __or__(self, other: "Posterior") -> "Posterior":
+        """Both as one, such as weights and their Fisher. Where both hold something, `other` wins."""
+        parts: dict[str, Any] = {group: getattr(self, group) | getattr(other, group) for group in GROUPS}
+        parts |= {name: getattr(other, name) or getattr(self, name) for name in ("classes", "head", "count", "tied")}
+        return Posterior(**parts, details={**self.details, **other.details})
 
     def shape(self, group: str, name: str) -> Size:
         """A tensor's shape, without reading it."""
@@ -123,26 +156,17 @@ class Posterior:
     @classmethod
     def load(cls, *paths: str | PathLike[str]) -> "Posterior":
         """Open a saved posterior lazily. Further files add to the first, and replace what it also holds."""
-        groups: dict[str, dict[str, _InFile]] = {group: {} for group in GROUPS}
-        described: dict[str, Any] = {"head": ()}
-        for path in (Path(path).absolute() for path in paths):
-            header, shapes = _read_header(path)
-            described |= {name: value for name, value in header.items() if value}
-            for key, shape in shapes.items():
-                group, name = key.split("/", 1)
-                groups[group][name] = _InFile(path, key, shape)
-        for alias, name in described.get("tied", {}).items():
-            if name in groups["mean"]:
-                groups["mean"][alias] = groups["mean"][name]
-        described |= {group: Tensors(items) for group, items in groups.items()}
-        return cls(**described)
+        return reduce(or_, (_open(Path(path).absolute()) for path in paths))
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     """Write a safetensors file whole or not at all."""
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # what the umask allows; safetensors would keep the file private
         save_file(tensors, partial, metadata)
+        partial.chmod(mode)
         partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise ImmError(f"Cannot write {path}: {error}") from error
@@ -150,19 +174,20 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, st
         partial.unlink(missing_ok=True)
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Size]]:
-    try:
-        with safe_open(path, "pt") as file:
-            metadata, keys = file.metadata() or {}, file.keys()
-            shapes = {key: Size(file.get_slice(key).get_shape()) for key in keys}
-    except (OSError, SafetensorError) as error:
-        raise ImmError(f"Cannot read {path} as a posterior: {error}") from error
+def _open(path: Path) -> Posterior:
+    file = _OpenFile(path)
+    metadata = file.tensors.metadata() or {}
     if "imm" not in metadata:
         raise ImmError(f"{path} holds plain tensors, not a posterior. Write it with Posterior.save.")
     header = json.loads(metadata["imm"])
     if (version := header.pop("format")) > FORMAT_VERSION:
         raise ImmError(f"{path} has format {version}, and this imm reads up to {FORMAT_VERSION}. Upgrade imm.")
-    return header, shapes
+    groups: dict[str, dict[str, _InFile]] = {group: {} for group in GROUPS}
+    for key in file.tensors.keys():  # noqa: SIM118
+        group, name = key.split("/", 1)
+        groups[group][name] = _InFile(file, key, Size(file.tensors.get_slice(key).get_shape()))
+    groups["mean"] |= {alias: groups["mean"][name] for alias, name in header["tied"].items() if name in groups["mean"]}
+    return Posterior(**header | {group: Tensors(items) for group, items in groups.items()})
 
 
 def _tied_names(state: Mapping[str, Tensor]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Recomputing a stored merge from its recorded inputs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -9,8 +10,9 @@ from imm.posterior import GROUPS, Posterior
 from imm_flows.display import progress_bar
 from imm_flows.steps.auto import Fold, SetHead
 from imm_flows.steps.merge import Derived, Merge
-from imm_flows.steps.work import open_posterior
-from imm_flows.store.records import Record, refs_in
+from imm_flows.steps.method import Derive
+from imm_flows.steps.tensors import inputs_first, open_posterior
+from imm_flows.store.records import Ref, refs_in
 from imm_flows.store.store import Store
 
 DERIVED: dict[str, type[Derived]] = {step.kind: step for step in (Merge, Fold, SetHead)}
@@ -28,37 +30,43 @@ class Verification:
     """The runs whose artifacts match their digests."""
 
 
-def verify(run_id: str) -> Verification:
+def verify(run_id: str, run_code: bool = False) -> Verification:
     """Recompute a run's merge, and each merge that it builds on. Raises `ImmError` unless all agree.
 
-    It follows recorded run ids and digests, and needs no data, model code or Prefect server.
+    It follows recorded run ids, digests and recipes, and needs no data, model code or Prefect server.
+    A merge that the user wrote is imported only with `run_code`.
     """
-    verdict = Verification()
+    found = Verification()
     with Store() as store, progress_bar("Verifying") as bar:
-        pending = [store.record(run_id).ref]
-        while pending:
-            bar(len(verdict.checked), len(verdict.checked) + len(pending))
-            if (ref := pending.pop()).run_id in verdict.checked:
-                continue
+        steps: dict[Ref, Derived | None] = {}
+
+        def inputs_of(ref: Ref) -> Iterator[Ref]:
             store.check(store.resolve(ref))
-            verdict.checked.add(ref.run_id)
-            record = store.follow(ref)
-            if ref.kind in DERIVED:
-                verdict.largest_error = max(verdict.largest_error, _recompute(store, record))
-                verdict.recomputed += 1
-                pending += refs_in(record.step)
-            elif ref.kind in ("result", "update"):
-                pending += refs_in(record.step["weights"])
-    return verdict
+            found.checked.add(ref.run_id)
+            settings = store.follow(ref).step
+            kind = Derive if "derivation" in settings else None if "measurement" in settings else DERIVED.get(ref.kind)
+            steps[ref] = kind.model_validate(settings) if kind else None
+            if ref.kind in ("result", "update"):
+                return refs_in([settings.get(name) for name in ("weights", "state", "states")])
+            return refs_in(settings if kind else [])
+
+        order = list(inputs_first(store.record(run_id).ref, inputs_of))
+        for done, ref in enumerate(order):
+            bar(done, len(order))
+            if step := steps[ref]:
+                if step.is_users_code and not run_code:
+                    raise ImmError(f"The {ref.kind} run {ref.run_id} names Python code; import it with --run-code.")
+                found.largest_error = max(found.largest_error, _recompute(store, ref, step))
+                found.recomputed += 1
+    return found
 
 
-def _recompute(store: Store, record: Record) -> float:
-    step = DERIVED[record.ref.kind].model_validate(record.step)
-    stored, again = open_posterior(store, (record.ref,)), step.derive(store)
+def _recompute(store: Store, ref: Ref, step: Derived) -> float:
+    again, stored = step.derive(store), open_posterior(store, (ref,))
     try:
         return _largest_error(stored, again, 0 if step.exact else TOLERANCE)
     except ImmError as error:
-        raise ImmError(f"The {record.ref.kind} run {record.ref.run_id} does not agree: {error}") from error
+        raise ImmError(f"The {ref.kind} run {ref.run_id} does not agree: {error}") from error
 
 
 def _largest_error(stored: Posterior, again: Posterior, tolerance: float) -> float:

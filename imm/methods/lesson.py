@@ -1,6 +1,6 @@
 """What a learner is given for one task, and the options that learners take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,23 @@ class Lesson:
     """A file for each run of the training loop in turn, so that an interrupted lesson can go on."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Plain values that the learner wants recorded."""
+    classes: tuple[str, ...] = ()
+    """The name of each output."""
+    preprocessing: Mapping[str, Any] | None = None
+    """How inputs are prepared, as stored with the starting weights."""
+    bar: Callable[[int, int], None] = lambda done, planned: None
+    """Shows how far a pass over the examples has come."""
+
+    def snapshot(self, **details: Any) -> Posterior:
+        """The model as it is now, with the notes so far and these details."""
+        prepared = {} if self.preprocessing is None else {"preprocessing": self.preprocessing}
+        return Posterior(
+            self.model.state_dict(),
+            classes=self.classes,
+            head=self.head,
+            count=len(self.examples),
+            details={**prepared, **self.notes, **details},
+        )
 
     def train(self, **changes: Any) -> None:
         """Run the training loop on this lesson, with any of its arguments replaced."""

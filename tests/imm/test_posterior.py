@@ -1,4 +1,6 @@
 import json
+import os
+import pickle
 
 import pytest
 import torch
@@ -36,7 +38,7 @@ def test_later_files_add_to_the_first(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "message"), [(None, "plain tensors"), ({"imm": json.dumps({"format": 2})}, "Upgrade imm")]
+    ("metadata", "message"), [(None, "plain tensors"), ({"imm": json.dumps({"format": 3})}, "Upgrade imm")]
 )
 def test_other_files_are_refused(tmp_path, metadata, message):
     save_file({"w": torch.ones(1)}, tmp_path / "file", metadata)
@@ -49,3 +51,24 @@ def test_a_truncated_file_is_named(tmp_path):
     (tmp_path / "cut").write_bytes((tmp_path / "cut").read_bytes()[:-1])
     with pytest.raises(ImmError, match="Cannot read .*cut"):
         Posterior.load(tmp_path / "cut")
+
+
+def test_a_loaded_posterior_is_a_snapshot(tmp_path):
+    path = tmp_path / "file"
+    Posterior({"w": torch.ones(2)}).save(path)
+    first = Posterior.load(path)
+    first.mean["w"].zero_()
+    Posterior({"w": torch.full((2,), 2.0)}).save(path)
+    second = Posterior.load(path)
+    path.unlink()
+    assert (first.mean["w"].tolist(), second.mean["w"].tolist()) == ([1, 1], [2, 2])
+    assert pickle.loads(pickle.dumps(first)).mean["w"].tolist() == [1, 1]
+
+
+def test_files_follow_the_umask(tmp_path):
+    before = os.umask(0o027)
+    try:
+        Posterior({"w": torch.ones(2)}).save(tmp_path / "file")
+    finally:
+        os.umask(before)
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640

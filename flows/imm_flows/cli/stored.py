@@ -11,11 +11,12 @@ from imm_flows.cli.arguments import output_file
 
 @click.command()
 @click.argument("run_id")
-def verify(run_id: str) -> None:
+@click.option("--run-code", is_flag=True, help="Import your own merge or method, if the run names one.")
+def verify(run_id: str, run_code: bool) -> None:
     """Recompute a stored merge without data. Exits 0 only if it agrees."""
     from imm_flows import verification
 
-    verdict = verification.verify(run_id)
+    verdict = verification.verify(run_id, run_code)
     if not verdict.recomputed:
         click.echo("This run has no merge to recompute. Its artifacts match their SHA-256.")
         return

@@ -26,6 +26,10 @@ class Derived(Step):
         """Whether it gives the same bits on any machine."""
         raise NotImplementedError
 
+    @property
+    def is_users_code(self) -> bool:
+        return False
+
     def derive(self, store: Store) -> Posterior:
         raise NotImplementedError
 

@@ -15,7 +15,7 @@ Values = dict[str, Any]
 
 
 class Step(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     kind: ClassVar[str]
     label: str = ""

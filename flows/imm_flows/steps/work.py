@@ -11,6 +11,7 @@ from imm.errors import ImmError
 from imm.posterior import Posterior
 from imm_flows.display import Bar
 from imm_flows.steps.network import Network
+from imm_flows.steps.tensors import open_posterior as open_posterior
 from imm_flows.store.records import STEPS_EXPERIMENT, TENSORS_FILE, Record, Ref, Refs
 from imm_flows.store.store import Store
 from imm_flows.store.writer import RunWriter
@@ -48,7 +49,3 @@ class Work:
 
     def save(self, posterior: Posterior) -> None:
         posterior.save(self.run.folder / TENSORS_FILE)
-
-
-def open_posterior(store: Store, source: Refs) -> Posterior:
-    return Posterior.load(*map(store.tensors, source))

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, SerializationInfo, SerializerFunctio
 
 from imm.errors import ImmError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STEPS_EXPERIMENT = "imm-steps"
 RECORD_FILE = "record.json"
 TENSORS_FILE = "posterior.safetensors"
@@ -25,6 +25,7 @@ FILE_TAG = "imm.sha256."
 WORKSPACE_TAG = "imm.workspace"
 FLOW_TAG = "prefect.flow_name"
 RECLAIMED_TAG = "imm.reclaimed"
+DROPPED_TAG = "imm.dropped"
 LATEST_TAG = "imm.latest"
 
 

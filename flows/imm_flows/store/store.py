@@ -17,6 +17,7 @@ from filelock import Timeout
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.db.db_types import DATABASE_ENGINES
 from requests import RequestException
 from sqlalchemy.exc import OperationalError
@@ -24,6 +25,7 @@ from sqlalchemy.exc import OperationalError
 from imm.errors import ImmError
 from imm_flows.store.records import (
     DIGEST_TAG,
+    DROPPED_TAG,
     FILE_TAG,
     KEY_TAG,
     KIND_TAG,
@@ -184,13 +186,36 @@ class Store:
     def follow(self, ref: Ref) -> Record:
         return self.read_record(self.resolve(ref))
 
-    def tensors(self, ref: Ref) -> Path:
-        """A local file with the step's tensors, checked against their digest."""
-        return self._verified.get((ref.run_id, TENSORS_FILE)) or self.file(self.resolve(ref), TENSORS_FILE)
+    def tensors(self, ref: Ref) -> Path | None:
+        """A local file with the step's tensors, checked against their digest, or None if they were dropped."""
+        if (path := self._verified.get((ref.run_id, TENSORS_FILE))) and path.exists():
+            return path
+        run = self.resolve(ref)
+        return None if DROPPED_TAG in run.data.tags else self.file(run, TENSORS_FILE)
+
+    def drop_tensors(self, ref: Ref) -> None:
+        """The tag comes first, so that a run that is cut short here does not read as damaged."""
+        run = self.resolve(ref)
+        self.client.set_tag(run.info.run_id, DROPPED_TAG, "true")
+        self._verified.pop((run.info.run_id, TENSORS_FILE), None)
+        if TENSORS_FILE in {listed.path for listed in self.client.list_artifacts(run.info.run_id)}:
+            get_artifact_repository(run.info.artifact_uri, self.uri).delete_artifacts(TENSORS_FILE)
+
+    def add_file(self, run: Run, name: str, path: Path) -> None:
+        """Move a file that was just hashed into an unfinished run. This process will not fetch or hash it again."""
+        address = urlsplit(run.info.artifact_uri)
+        if address.scheme in ("file", ""):
+            target = Path(url2pathname(address.path)) / name
+        else:
+            self.client.log_artifact(run.info.run_id, str(path), name.rpartition("/")[0] or None)
+            target = Path(self._downloads.name, run.info.run_id, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self._verified[run.info.run_id, name] = shutil.move(path, target)
 
     def check(self, run: Run) -> None:
-        """Raise unless each of the run's artifacts matches its digest."""
-        for tag in {FILE_TAG + RECORD_FILE, *run.data.tags}:
+        """Raise unless each of the run's artifacts matches its digest. Tensors that were dropped are no loss."""
+        dropped = {FILE_TAG + TENSORS_FILE} if DROPPED_TAG in run.data.tags else set()
+        for tag in {FILE_TAG + RECORD_FILE, *run.data.tags} - dropped:
             if tag.startswith(FILE_TAG):
                 self.file(run, tag.removeprefix(FILE_TAG))
 

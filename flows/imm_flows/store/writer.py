@@ -3,6 +3,7 @@
 import itertools
 import json
 import platform
+import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -40,17 +41,18 @@ class RunWriter:
     """Files written to `folder` become the run's artifacts."""
 
     def __init__(self, store: Store, experiment: str, name: str, kind: str, key: str) -> None:
-        self._client, self._name, self._kind = store.client, name, kind
+        self._store, self._client, self._name, self._kind = store, store.client, name, kind
         tags = {KIND_TAG: kind, KEY_TAG: key, FORMAT_TAG: str(FORMAT_VERSION), "mlflow.source.name": "imm"}
         tags[WORKSPACE_TAG] = store.workspace.identity
         self._unfinished = store.workspace.unfinished(key)
         self.folder = self._unfinished / "artifacts"
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
-        run = self._client.create_run(store.experiment(experiment), tags=tags, run_name=name[:250])
-        self.run_id: str = run.info.run_id
+        tags |= {f"imm.version.{library}": number for library, number in library_versions().items()}
+        self._run = self._client.create_run(store.experiment(experiment), tags=tags, run_name=name[:250])
+        self.run_id: str = self._run.info.run_id
         self.params: dict[str, object] = {}
-        self.tags = {f"imm.version.{library}": number for library, number in library_versions().items()}
+        self.tags: dict[str, str] = {}
         self._metrics: list[Metric] = []
         self._started = self._flushed = time.monotonic()
 
@@ -71,7 +73,7 @@ class RunWriter:
         return (self._unfinished / f"training-{number}.safetensors" for number in itertools.count(1))
 
     def metric(self, name: str, value: float, step: int = 0) -> None:
-        self._metrics.append(Metric(name, float(value), int(time.time() * 1000), step))
+        self._metrics.append(Metric(re.sub(r"[^\w -]", "_", name), float(value), int(time.time() * 1000), step))
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self._flush()
 
@@ -90,9 +92,8 @@ class RunWriter:
         }
         (self.folder / RECORD_FILE).write_text(json.dumps(stored, indent=1))
         digests[RECORD_FILE] = file_digest(self.folder / RECORD_FILE)
-        # One file at a time, because only log_artifact is atomic.
         for name in digests:
-            self._client.log_artifact(self.run_id, str(self.folder / name), name.rpartition("/")[0] or None)
+            self._store.add_file(self._run, name, self.folder / name)
         self.tags |= {DIGEST_TAG: stored["digest"]} | {FILE_TAG + name: sha for name, sha in digests.items()}
         self._flush()
         self._client.set_terminated(self.run_id)

@@ -89,6 +89,6 @@ def test_saved_posteriors_merge_from_files(cli, tmp_path):
 def test_a_newer_format_is_refused(write_study):
     run_id = run_study(write_study(merges=["none"]))["run_id"][0]
     with Store() as store:
-        store.client.set_tag(run_id, "imm.format", "2")
+        store.client.set_tag(run_id, "imm.format", "999")
     with pytest.raises(ImmError, match="Upgrade imm"):
         verify(run_id)
