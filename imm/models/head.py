@@ -1,7 +1,8 @@
 """A classifier's output layers: finding them, and giving them a row for each class."""
 
 import math
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -106,7 +107,18 @@ def load_posterior(model: nn.Module, posterior: Posterior) -> None:
     if any(len(model.get_parameter(name)) != len(posterior.classes) for name in posterior.head):
         with torch.random.fork_rng(devices=[]):
             resize_head(model, posterior.head, len(posterior.classes))
-    model.load_state_dict(posterior.mean)
+    load_state(model, posterior.mean)
+
+
+def load_state(model: nn.Module, state: Mapping[str, Tensor], *, strict: bool = True) -> tuple[list[str], list[str]]:
+    """Load tensors that have lost torch's record of the layers' versions, which MNASNet insists on.
+
+    Returns the names that are missing from `state`, and those that the model does not have.
+    """
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(model.state_dict(), "_metadata", None)
+    missing, extra = model.load_state_dict(versioned, strict)
+    return missing, extra
 
 
 class Headed(nn.Module):

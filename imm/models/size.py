@@ -5,13 +5,17 @@ import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from imm.errors import ImmError
 
 # The weights, their gradients, Adam's two moments, an anchor and a snapshot.
 COPIES = 6
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -25,20 +29,34 @@ def memory_limit() -> int:
 
 @contextmanager
 def within_memory() -> Iterator[None]:
-    """Count parameters as they are made, which is before they are initialised and so take any memory."""
+    """Judge each tensor by its shape before it is allocated, and the parameters' sum before they are initialised."""
     limit, total = memory_limit(), 0
     sizes: dict[tuple[int, str], int] = {}
+
+    def check(size: int) -> None:
+        if COPIES * size > limit:
+            raise ImmError(
+                f"The model's weights take at least {size / 1e9:.1f} GB. Training needs {COPIES} times that, "
+                f"and the memory here is {limit / 1e9:.1f} GB."
+            )
 
     def count(module: nn.Module, name: str, parameter: Tensor) -> None:
         nonlocal total
         size = 0 if nn.parameter.is_lazy(parameter) else parameter.numel() * parameter.element_size()
         total += size - sizes.get((id(module), name), 0)
         sizes[id(module), name] = size
-        if COPIES * total > limit:
-            raise ImmError(
-                f"The model's weights take at least {total / 1e9:.1f} GB. Training needs {COPIES} times that, "
-                f"and the memory here is {limit / 1e9:.1f} GB."
-            )
+        check(total)
 
-    with nn.modules.module.register_module_parameter_registration_hook(count):
+    class Allocations(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if func in _FACTORIES:
+                check(
+                    torch.empty(
+                        *args, **{key: kwargs[key] for key in kwargs.keys() & {"size", "dtype"}}, device="meta"
+                    ).nbytes
+                )
+            return func(*args, **kwargs)
+
+    with nn.modules.module.register_module_parameter_registration_hook(count), Allocations():
         yield

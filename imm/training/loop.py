@@ -10,9 +10,10 @@ from torch import nn
 from imm.data.examples import Examples
 from imm.errors import ImmError
 from imm.hardware import device_of, fast_products, keep_freed_memory, pick_precision
+from imm.models.gradients import differentiable_recurrence, guard_batch_of_one
 from imm.models.small_maps import fast_small_maps
 from imm.seeds import derive_seed, seeded
-from imm.training.descent import Penalty, descent, make_optimizer
+from imm.training.descent import Penalty, descent, make_optimizer, scheduled
 from imm.training.dropout import fast_dropout
 from imm.training.losses import Loss, cross_entropy
 from imm.training.modes import channels_last, training_mode
@@ -41,25 +42,24 @@ def train(
     optimizer: torch.optim.Optimizer | None = None,
     progress: Progress | None = None,
     checkpoint: Path | None = None,
+    evaluation_mode: bool = False,
 ) -> None:
     """Train the parameters that require gradients, in place and on the model's device.
 
     With `checkpoint`, long training is saved to that file between epochs, and goes on from it if it exists.
+    With `evaluation_mode`, dropout is off and BatchNorm keeps its statistics, in the backward pass too.
     """
     keep_freed_memory()
     device = device_of(model)
     loss = loss or cross_entropy(model)
-    plain = optimizer is None and settings.optimizer == "sgd" and not (settings.momentum or settings.weight_decay)
+    recipe = (settings.optimizer, settings.schedule, settings.momentum, settings.weight_decay)
+    plain = optimizer is None and recipe == ("sgd", "constant", 0, 0)
     optimizer = optimizer or make_optimizer(model, settings)
     optimizer.zero_grad()
     descend = descent(optimizer, penalties, plain=plain)
-    rates = [group["lr"] for group in optimizer.param_groups]
     autocast = torch.autocast(device.type, torch.bfloat16, pick_precision(settings.precision, device) == "bfloat16")
     steps_in_epoch = math.ceil(len(examples) / settings.batch_size)
     steps = settings.epochs * steps_in_epoch
-    saved = None
-    if checkpoint:
-        saved = EpochCheckpoint(checkpoint, model, optimizer, repr((settings, seed, device.type, examples.digest)))
     recent: list[torch.Tensor] = []
 
     def rehearse() -> None:
@@ -67,26 +67,33 @@ def train(
             loss(*batch)
 
     with (
-        training_mode(model, settings) as needs_pairs,
+        scheduled(optimizer, settings, steps) as scheduler,
+        training_mode(model, settings, evaluation_mode) as needs_pairs,
+        differentiable_recurrence(model),
         channels_last(model, optimizer, rehearse),
         fast_dropout(model),
         fast_small_maps(model),
         fast_products(),
     ):
+        saved = None
+        if checkpoint:
+            described = repr((settings, seed, evaluation_mode, device.type, examples.digest))
+            saved = EpochCheckpoint(checkpoint, model, optimizer, scheduler, described)
         for epoch in range(saved.load() if saved else 0, settings.epochs):
             epoch_seed = derive_seed(seed, epoch)
             batches = examples.batches(settings.batch_size, device=device, seed=epoch_seed, augment=settings.augment)
             with seeded(epoch_seed):
                 for step, (inputs, labels) in enumerate(batches, epoch * steps_in_epoch + 1):
-                    if settings.schedule == "cosine":
-                        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                            group["lr"] = rate * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
                     if len(labels) > 1 or not needs_pairs:
                         with autocast:
                             batch_loss = loss(inputs, labels)
+                        if len(labels) == 1:
+                            guard_batch_of_one(batch_loss)
                         batch_loss.backward()
                         descend()
                         recent.append(batch_loss.detach())
+                    if scheduler:
+                        scheduler.step()
                     if recent and (len(recent) == CHECK_EVERY or step % steps_in_epoch == 0):
                         mean_loss, recent = torch.stack(recent).mean().item(), []
                         if not math.isfinite(mean_loss):

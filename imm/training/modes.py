@@ -13,8 +13,12 @@ from imm.training.settings import Training
 
 
 @contextmanager
-def training_mode(model: nn.Module, settings: Training) -> Iterator[bool]:
+def training_mode(model: nn.Module, settings: Training, evaluation_mode: bool = False) -> Iterator[bool]:
     """Yield whether a BatchNorm layer is learning, since it cannot from a batch of one."""
+    if evaluation_mode:
+        with evaluating(model):
+            yield False
+        return
     modes = {module: module.training for module in model.modules()}
     norms = {
         module: settings.batch_norm == "match" or not _has_statistics(module)

@@ -1,63 +1,77 @@
 """Epoch checkpoints, from which an interrupted training goes on to the same weights."""
 
-import json
+import hashlib
+import io
 import time
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from imm.data.stores import sha256
-from imm.posterior import write_tensors
+from imm.errors import ImmError
 
 # An epoch's end is skipped if the last checkpoint is younger than this.
 SECONDS_BETWEEN = 20.0
 
 
 class EpochCheckpoint:
-    """Make it before training. A file from other starting weights or another `recipe` is ignored."""
+    """Make it before training. A file from other starting weights or another `recipe` is ignored.
 
-    def __init__(self, path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: str) -> None:
-        self._path, self._model, self._optimizer = path, model, optimizer
-        self._optimised: list[Tensor] = [one for group in optimizer.param_groups for one in group["params"]]
+    The file is a line with a digest, and then what `torch.save` wrote.
+    """
+
+    def __init__(
+        self, path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None, recipe: str
+    ) -> None:
+        self._path, self._model, self._optimizer, self._scheduler = path, model, optimizer, scheduler
         self._training = sha256(recipe, *self._tensors())
         self._saved = time.monotonic()
 
     def load(self) -> int:
-        """Restore the model and the optimiser, and return the epochs done: 0 without a whole file of this training."""
-        try:
-            with safe_open(self._path, "pt") as file:
-                digest, _, described = (file.metadata() or {}).get("imm.epoch", "").partition(" ")
-                saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError):
+        """Restore the training's state, and return the epochs done: 0 without a whole file of this training."""
+        digest, _, content = (self._path.read_bytes() if self._path.is_file() else b"").partition(b"\n")
+        if digest != self._digest(content):
             return 0
-        if digest != sha256(self._training, described, saved):
-            return 0
-        header = json.loads(described)
-        for number, tensor in enumerate(self._tensors()):
-            tensor.detach().copy_(saved.pop(str(number)))
-        for name, value in saved.items():
-            number_text, _, key = name.partition("/")
-            owner = self._optimised[int(number_text)]
-            self._optimizer.state[owner][key] = torch.empty_like(owner).copy_(value) if key != "step" else value.clone()
-        for group, options in zip(self._optimizer.param_groups, header["groups"], strict=True):
-            group.update(options)
-        return int(header["epochs"])
+        saved = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+        for tensor, value in zip(self._tensors(), saved["tensors"], strict=True):
+            tensor.detach().copy_(value)
+        # Loading makes new parameter groups, and a penalty may hold on to the present ones.
+        groups = self._optimizer.param_groups
+        self._optimizer.load_state_dict(saved["optimizer"])
+        for group, loaded in zip(groups, self._optimizer.param_groups, strict=True):
+            group.update(loaded)
+        self._optimizer.param_groups = groups
+        if self._scheduler:
+            self._scheduler.load_state_dict(saved["scheduler"])
+        return int(saved["epochs"])
 
     def save(self, epochs: int) -> None:
         if time.monotonic() - self._saved < SECONDS_BETWEEN:
             return
-        tensors = {str(number): tensor for number, tensor in enumerate(self._tensors())}
-        for number, owner in enumerate(self._optimised):
-            state = self._optimizer.state.get(owner, {})
-            tensors |= {f"{number}/{key}": value for key, value in state.items() if value is not None}
-        groups = [{key: group[key] for key in group.keys() - {"params"}} for group in self._optimizer.param_groups]
-        described = json.dumps({"epochs": epochs, "groups": groups})
-        copies = {name: one.detach().clone(memory_format=torch.contiguous_format) for name, one in tensors.items()}
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        write_tensors(copies, self._path, {"imm.epoch": f"{sha256(self._training, described, copies)} {described}"})
+        state = {
+            "epochs": epochs,
+            "tensors": [tensor.detach() for tensor in self._tensors()],
+            "optimizer": self._optimizer.state_dict(),
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+        }
+        torch.save(state, buffer := io.BytesIO())
+        content, partial = buffer.getvalue(), self._path.with_name(f".{self._path.name}.partial")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.writelines([self._digest(content), b"\n", content])
+            partial.replace(self._path)
+        except OSError as error:
+            raise ImmError(f"Cannot write {self._path}: {error.strerror}.") from error
+        finally:
+            partial.unlink(missing_ok=True)
         self._saved = time.monotonic()
 
+    def _digest(self, content: bytes) -> bytes:
+        return f"{self._training} {hashlib.sha256(content).hexdigest()}".encode()
+
     def _tensors(self) -> list[Tensor]:
-        return list(dict.fromkeys([*self._model.parameters(), *self._model.buffers(), *self._optimised]))
+        optimised = [one for group in self._optimizer.param_groups for one in group["params"]]
+        return list(dict.fromkeys([*self._model.parameters(), *self._model.buffers(), *optimised]))

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from imm.models.gradients import differentiable_recurrence, without_reentrant_checkpoints
 from imm.models.outputs import evaluating
 from imm.models.wrappers import eagerly
 
@@ -32,10 +33,8 @@ def borrowed(model: nn.Module, device: torch.device, dtype: torch.dtype | None) 
                 for attributes in (vars(module), module._buffers):
                     stack.callback(attributes.update, dict(attributes))
                     stack.callback(attributes.clear)
-        if is_recurrent(model):
-            # cuDNN's recurrent layers have no backward in evaluation mode.
-            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
+        stack.enter_context(differentiable_recurrence(model))
+        stack.enter_context(without_reentrant_checkpoints())
         for tensor in (*model.parameters(), *model.buffers()):
             stack.callback(setattr, tensor, "data", tensor.data)
             tensor.data = tensor.data.to(dtype if tensor.is_floating_point() else None, copy=True)

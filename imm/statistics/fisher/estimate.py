@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from imm.errors import ImmError
 from imm.hardware import fast_products, keep_freed_memory
+from imm.models.gradients import guard_batch_of_one
 from imm.models.outputs import Inputs
 from imm.models.wrappers import stored_name
 from imm.statistics.fisher.borrowing import borrowed, is_recurrent
@@ -117,6 +118,8 @@ class _Accumulator:
         plan = self.plans[example_shape(inputs)]
         with self.autocast:
             logits, sites = plan.tracer(self._place(inputs), len(labels))
+        if len(labels) == 1:
+            guard_batch_of_one(logits)
         self.examples += len(labels)
         directions = self.directions(logits, labels.to(logits.device))
         while sites and logits.requires_grad and (group := list(islice(directions, plan.directions))):

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from imm.errors import ImmError
+from imm.models.gradients import graph_nodes
 from imm.models.outputs import Inputs, logits_of
 from imm.statistics.fisher.rules import RULES, Arguments, Function, add_position_sums
 
@@ -76,8 +77,9 @@ class Tracer:
                 # Activation checkpointing would run layers again during backward, without their stand-ins.
                 with disable_saved_tensors_hooks("needs the plain loop"):
                     return self._trace(inputs, examples)
-            except Exception:
-                if examples > 1:
+            except RuntimeError as error:
+                # This is how torch refuses what a strategy cannot run.
+                if examples > 1 or isinstance(error, torch.OutOfMemoryError):
                     raise
                 # The plain loop comes last, and raises any error that is the model's own.
                 self.strategy = Strategy(self.strategy + 1)
@@ -210,10 +212,4 @@ def _general_site(parameter: Tensor, leaf: Tensor) -> GradientSite:
 
 
 def _leaves(output: Tensor) -> set[Tensor]:
-    seen: set[Any] = {None}
-    pending: list[Any] = [get_gradient_edge(output).node if output.requires_grad else None]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    return {node.variable for node in graph_nodes(output) if hasattr(node, "variable")}

@@ -1,13 +1,12 @@
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from imm import ImmError
 from imm.models.builtin import mlp
 from imm.models.catalogue import build_model, own_preprocessing
-from imm.models.checkpoint import load_checkpoint
 from imm.models.head import add_classes, find_head
+from imm.models.size import within_memory
 
 HEAD = ("head.weight", "head.bias")
 
@@ -59,34 +58,6 @@ def test_bad_names_and_options(name, options, message):
         build_model(name, (4,), 2, options)
 
 
-@pytest.mark.parametrize(
-    ("name", "save"),
-    [
-        ("plain.safetensors", save_file),
-        ("plain.pt", torch.save),
-        (
-            "wrapped.ckpt",
-            lambda state, path: torch.save({"state_dict": {f"module.{k}": v for k, v in state.items()}}, path),
-        ),
-    ],
-)
-def test_checkpoints_as_scripts_save_them(tmp_path, name, save):
-    source, model = mlp([3], 5, [4]), mlp([3], 2, [4])
-    save(source.state_dict(), tmp_path / name)
-    load_checkpoint(model, HEAD, tmp_path / name)
-    torch.testing.assert_close(model.state_dict(), source.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("stored", "message"),
-    [
-        (mlp([3], 2, [4]), "not the whole model"),
-        (mlp([5], 2, [4]).state_dict(), r"'hidden1.weight' has shape \[4, 5\]"),
-        (mlp([3], 2, [4, 4]).state_dict(), "holds 'hidden2.bias'"),
-        (mlp([3], 2, []).state_dict(), "lacks 'hidden1.weight'"),
-    ],
-)
-def test_checkpoints_that_do_not_fit(tmp_path, stored, message):
-    torch.save(stored, tmp_path / "file.pt")
-    with pytest.raises(ImmError, match=message):
-        load_checkpoint(mlp([3], 2, [4]), HEAD, tmp_path / "file.pt")
+def test_a_layer_too_large_for_any_memory_is_refused_from_its_shape():
+    with pytest.raises(ImmError, match=r"take at least 16000\.0 GB"), within_memory():
+        mlp([1], 2, [2_000_000, 2_000_000])

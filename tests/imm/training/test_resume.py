@@ -11,7 +11,8 @@ from imm.training.descent import make_optimizer
 
 
 @pytest.mark.parametrize(
-    "recipe", [{"optimizer": "sgd"}, {"optimizer": "sgd", "momentum": 0.9}, {"schedule": "cosine"}]
+    "recipe",
+    [{"optimizer": "sgd"}, {"optimizer": "sgd", "momentum": 0.9}, {"schedule": "cosine"}, {"schedule": "one-cycle"}],
 )
 def test_an_interrupted_training_goes_on_to_the_same_bits(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(resume, "SECONDS_BETWEEN", 0)
