@@ -9,6 +9,8 @@ from imm_flows.cli.arguments import prepare_prefect
 
 if TYPE_CHECKING:
     from imm_flows.flows.update import Outcome
+    from imm_flows.projects.ledger import Ledger
+    from imm_flows.projects.status import Standing
 
 project_file = click.argument("project", metavar="PROJECT.yaml")
 
@@ -16,87 +18,126 @@ project_file = click.argument("project", metavar="PROJECT.yaml")
 @click.command()
 @project_file
 @click.option("--retry", multiple=True, metavar="NAME", help="Try a bad, rejected or rolled-back batch again.")
-def update(project: str, retry: tuple[str, ...]) -> None:
+@click.option("--accept", multiple=True, metavar="NAME", help="Absorb a held or rejected batch, on the record.")
+@click.option("--inbox-moved", is_flag=True, help="This is the same project as before, with its inbox elsewhere.")
+def update(project: str, retry: tuple[str, ...], accept: tuple[str, ...], inbox_moved: bool) -> None:
     """Fold the inbox's new batches into the registered model.
 
-    Exits 1 if a batch is bad or the gate rejects it; the others are still absorbed.
+    Exits 1 if a batch is bad, or the gate holds or rejects it; the others are still absorbed.
     """
-    from imm_flows.cli.tables import printable
     from imm_flows.projects.config import read_project
     from imm_flows.projects.inbox import batches_in
-    from imm_flows.projects.ledger import Ledger
-    from imm_flows.projects.status import PENDING, standing_of
+    from imm_flows.projects.ownership import claim_inbox
+    from imm_flows.projects.registry import open_project
+    from imm_flows.projects.status import PASSED_OVER, PENDING, standing_of
     from imm_flows.store.store import Store
 
     settings = read_project(project)
     batches = batches_in(settings.inbox)
     with Store() as store:
-        ledger = Ledger(store, settings.name)
-        ledger.promote()
-    found = [standing_of(batch, settings, ledger) for batch in batches]
-    if not retry and not any(one.state in (PENDING, "unreadable") for one in found):
+        registry = open_project(store, settings)
+        registry.check_champion_is_ours()
+        claim_inbox(registry, moved=inbox_moved)
+        found = [standing_of(batch, registry) for batch in batches]
+    if not (retry or accept) and not any(one.state in (PENDING, "unreadable") for one in found):
         for one in found:
-            if one.state in ("settling", "duplicate"):
-                click.echo(printable(f"{one.name}: {one.state}, {one.note}"))
+            if one.keep or one.state in ("settling", "duplicate", "held", PASSED_OVER):
+                _say(_headline(one))
         click.echo("Nothing new to absorb.")
         return
     prepare_prefect()
     from imm_flows.flows.update import TurnedDownError, update_project
 
     try:
-        _show(update_project(project, list(retry)))
+        _show(update_project(project, list(retry), list(accept)))
     except TurnedDownError as error:
         _show(error.outcomes)
         raise
 
 
 def _show(outcomes: Sequence["Outcome"]) -> None:
-    from imm_flows.cli.tables import printable
+    from imm_flows.projects.summary import describe
 
     for outcome in outcomes:
-        one = outcome.standing
-        note = "" if one.state in ("bad", "rejected", "unreadable") else f", {one.note}"
-        click.echo(printable(f"{one.name}: {one.state}{note}{'. Safe to delete.' if one.safe_to_delete else ''}"))
+        _say(_headline(outcome.standing))
+        for line in describe(outcome.observation):
+            _say(f"  {line}")
         for check in outcome.checks:
-            click.echo(f"  {'pass' if check.passed else 'FAIL'}  {check}")
+            _say(f"  {'pass' if check.passed else 'FAIL'}  {check}")
+
+
+def _headline(one: "Standing") -> str:
+    # The error that ends the command says why a batch was turned down.
+    note = "" if one.state in ("bad", "held", "rejected", "unreadable") else f", {one.note}"
+    files = ". Safe to delete." if one.safe_to_delete else f". Keep it; {one.keep}." if one.keep else ""
+    return f"{one.name}: {one.state}{note}{files}"
+
+
+def _say(line: str) -> None:
+    from imm_flows.cli.tables import printable
+
+    click.echo(printable(line))
 
 
 @click.command()
 @project_file
 def status(project: str) -> None:
-    """List what is absorbed and safe to delete, rejected, and pending."""
+    """Show where each batch stands, how the champion did on the latest ones, and its weakest classes."""
     from imm_flows.cli.tables import print_table
     from imm_flows.projects.config import read_project
-    from imm_flows.projects.ledger import CHAMPION, Ledger
+    from imm_flows.projects.ownership import check_inbox
+    from imm_flows.projects.registry import open_project
     from imm_flows.projects.status import standings
+    from imm_flows.projects.versions import CHAMPION
     from imm_flows.store.records import without_credentials
     from imm_flows.store.store import Store
 
     settings = read_project(project)
     with Store() as store:
-        ledger = Ledger(store, settings.name)
-        if champion := ledger.champion:
+        registry = open_project(store, settings)
+        check_inbox(registry)
+        if champion := registry.ledger.champion:
             # Say that data is safe to delete only while what was learnt from it is whole.
             store.check_all(store.record(champion.run_id).step)
-    if champion:
-        click.echo(f"Champion: version {champion.version}, models:/{settings.name}@{CHAMPION}")
-        click.echo(f"MLFLOW_TRACKING_URI={without_credentials(store.uri)}\n")
-    else:
-        click.echo(f"{settings.name} has no champion yet.\n")
-    rows = [
-        (
-            one.name,
-            one.state,
-            "safe to delete" if one.safe_to_delete else "in the inbox" if one.batch else "gone",
-            one.run_id,
-            one.note,
-        )
-        for one in standings(settings, ledger)
-    ]
-    if rows:
-        print_table(["batch", "state", "files", "run id", "note"], rows)
-    else:
-        click.echo("The inbox is empty.")
+        if version := registry.foreign or (champion and registry.ledger.versions[champion.number]):
+            click.echo(f"Champion: version {version}, models:/{settings.name}@{CHAMPION}")
+            if registry.foreign:
+                click.echo("imm did not make that version, so updates wait. `imm rollback` takes the alias back.")
+            click.echo(f"MLFLOW_TRACKING_URI={without_credentials(store.uri)}\n")
+        else:
+            click.echo(f"{settings.name} has no champion yet.\n")
+        rows = [
+            (one.name, one.state, _files(one), one.run_id, "; ".join(filter(None, [one.note, one.keep])))
+            for one in standings(registry)
+        ]
+        if rows:
+            print_table(["batch", "state", "files", "run id", "note"], rows)
+        else:
+            click.echo("The inbox is empty.")
+        _show_history(registry.ledger)
+
+
+def _files(one: "Standing") -> str:
+    return "safe to delete" if one.safe_to_delete else "keep" if one.keep else "in the inbox" if one.batch else "gone"
+
+
+def _show_history(ledger: "Ledger") -> None:
+    from imm_flows.cli.tables import print_table
+    from imm_flows.projects import summary
+    from imm_flows.projects.observation import counted
+
+    observed = summary.latest_observations(ledger)
+    served = summary.of_champion(ledger, observed)
+    for columns, rows in (
+        (summary.HISTORY_COLUMNS, list(summary.history(observed))),
+        (summary.WEAKEST_COLUMNS, list(summary.weakest_classes(served))),
+    ):
+        if rows:
+            click.echo()
+            print_table(columns, rows)
+    if served and (waiting := served[-1][1].unserved_classes):
+        click.echo()
+        _say(f"Remembered, but served only from three examples: {', '.join(counted(waiting))}.")
 
 
 @click.command()

@@ -10,6 +10,10 @@ inbox: inbox              # each batch in it is a folder of class folders, or a 
 #   classes: [cat, dog]   # the checkpoint's outputs; the first batch needs examples of each, or they are lost
 # label: label            # a table's label column
 # ignore: [id]            # a table's columns that are not features
+# columns: {zip: category}  # how to read a column: number, category, date, text or ignore
+# classes: ["NULL"]       # labels that are real classes, although they look missing
+# rename: {tulpi: tulip}  # labels to read as another class
+# device: cpu             # for training, `imm predict` and the registered model
 # holdout: holdout        # labelled examples that you keep; without them the gate estimates earlier classes
 
 settle_seconds: 60        # a batch with a file modified more recently is left for the next run

@@ -1,6 +1,6 @@
-"""One batch's way into a project: read it, learn it, judge the candidate, and commit the verdict."""
+"""One batch's way into a project: read it, learn it, and judge the candidate."""
 
-import os
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +11,18 @@ from imm.training.loop import DivergedError
 from imm_flows.config.model import Model
 from imm_flows.execution.runner import Runner
 from imm_flows.projects.config import Project
+from imm_flows.projects.decision import Decision, verdict_of
 from imm_flows.projects.inbox import Batch
-from imm_flows.projects.ledger import Entry, Ledger, Verdict
-from imm_flows.projects.package import MODEL_FOLDER, Package
+from imm_flows.projects.ledger import Ledger
+from imm_flows.projects.observation import Observation
+from imm_flows.projects.package import Package
 from imm_flows.projects.update import Judge, Update
 from imm_flows.steps.auto_stage import AutoStage, check_known_classes
-from imm_flows.steps.data import BatchData, Part, expected_by
+from imm_flows.steps.data import BatchData, Part, Split, expected_by
 from imm_flows.steps.network import Network
 from imm_flows.steps.start import File, Start
 from imm_flows.steps.work import open_posterior
-from imm_flows.store.records import Ref, Refs, json_digest
-from imm_flows.store.store import unless_it_exists
+from imm_flows.store.records import Refs, json_digest
 
 IMAGE_MODEL = Model(name="resnet18.a1_in1k", pretrained=True)
 # A pretrained network sees too little in tiny images, and gains nothing from enlarging them much.
@@ -30,21 +31,16 @@ PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
 
 class Absorption:
-    def __init__(self, run: Runner, project: Project, ledger: Ledger, batch: Batch) -> None:
+    def __init__(self, run: Runner, project: Project, ledger: Ledger, batch: Batch, *, accept: bool = False) -> None:
         self.run, self.project, self.ledger, self.batch = run, project, ledger, batch
-        self.parent, self.number = ledger.champion, len(ledger.entries) + 1
+        self.parent, self.accept = ledger.champion, accept
         self.champion = Update.model_validate(run.store.record(self.parent.run_id).step) if self.parent else None
         self.previous = self.champion.weights if self.champion else ()
         self.state = open_posterior(run.store, self.previous) if self.previous else None
         self.model = project.model or (IMAGE_MODEL if batch.path.is_dir() else Model())
-        self.checks: list[Check] = []
-        self.examples = ""
 
-    def __call__(self) -> Entry | None:
-        """Return the committed entry, or None if the batch changed meanwhile.
-
-        A fault of the batch is a verdict. Any other raises, and the batch stays pending.
-        """
+    def __call__(self) -> Decision:
+        """A fault of the batch is a verdict. Any other raises, and the batch stays pending."""
         expected = {} if self.state else expected_by(self.model)
         try:
             data = self._read(expected)
@@ -54,12 +50,13 @@ class Absorption:
             if not self.state:
                 check_known_classes(self.model.classes, train)
         except ImmError as error:
-            return self._commit("bad", reason=str(error))
-        self.examples = json_digest([train.digest, validation.digest, held_out.digest])
-        if twin := next((one for one in self.ledger.lineage if one.examples == self.examples), None):
-            return self._commit("duplicate", reason=f"absorbed as {twin.batch}")
+            return Decision("bad", str(error))
+        examples = json_digest([train.digest, validation.digest, held_out.digest])
+        seen = self._observe((train, validation, held_out))
+        if twin := next((one for one in self.ledger.lineage if one.examples == examples), None):
+            return Decision("duplicate", f"absorbed as {twin.batch}", examples, seen)
 
-        project, name, sequence = self.project, self.batch.path.name, data.sequence()
+        project, name, sequence = self.project, self.batch.name, data.sequence()
         preprocessing = sequence.preprocessing.to_json()
         holdout = None
         if project.holdout and self.state:
@@ -90,28 +87,45 @@ class Absorption:
                 validation,
                 moves=project.method == "auto" or not (self.state or self.model.has_weights),
                 pretrained=self.model.has_weights,
-                seed=derive_seed(project.seed, self.examples),
+                seed=derive_seed(project.seed, examples),
                 label=f"{project.name} · {name}",
             )
         except DivergedError as error:
-            return self._commit("rejected", reason=str(error))
+            return Decision("rejected", str(error), examples, seen)
         judge = Judge(
             label=f"gate {project.name} · {name}",
             network=network,
             candidate=candidate,
             champion=self.previous,
+            learnt=(train, validation),
             held_out=held_out,
             holdout=holdout,
             bounds=project.gate,
         )
         judged = self.run(judge)
-        self.checks = [Check(**check) for check in judged.values["checks"]]
-        made: dict[str, Any] = {"network": network, "weights": candidate, "gate": judged.ref}
-        if failed := [str(check) for check in self.checks if not check.passed]:
-            return self._commit("rejected", reason="; ".join(failed), **made)
-        made["weights"] = stage.complete(candidate, (validation, held_out), f"{project.name} · {name}")
-        package = Package(label=f"model {project.name} · {name}", network=network, weights=made["weights"])
-        return self._commit("absorbed", model=self.run(package).ref, **made)
+        checks = [Check(**check) for check in judged.values["checks"]]
+        seen = Observation.model_validate(seen.model_dump() | judged.values["observed"])
+        verdict, reason = verdict_of(checks, accept=self.accept)
+        decision = Decision(verdict, reason, examples, seen, checks, network, candidate, judged.ref)
+        if verdict != "absorbed":
+            return decision
+        weights = stage.complete(candidate, (validation, held_out), f"{project.name} · {name}")
+        package = Package(
+            label=f"model {project.name} · {name}", network=network, weights=weights, on_cpu=project.device == "cpu"
+        )
+        return replace(decision, weights=weights, model=self.run(package).ref)
+
+    def _observe(self, splits: tuple[Split, ...]) -> Observation:
+        counts = Counter(split.classes[label] for split in splits for label in split.examples().labels.tolist())
+        known = self.state.classes if self.state else ()
+        passed_over, unread = self.batch.beside_class_folders()
+        return Observation(
+            files_read=len(self.batch.files) - len(passed_over) - len(unread),
+            passed_over=passed_over,
+            unread=unread,
+            new_classes={name: counts[name] for name in splits[0].classes if name not in known},
+            known_classes={name: counts[name] for name in splits[0].classes if name in known},
+        )
 
     def _read(self, expected: dict[str, Any]) -> BatchData:
         project = self.project
@@ -130,48 +144,3 @@ class Absorption:
         if size is None and project.model is None and (shape := data.sequence().input_shape) and len(shape) == 3:
             size = min(max(2 * min(shape[1:]), SMALLEST_SIDE), LARGEST_SIDE)
         return data.model_copy(update={**expected, "image_size": size})
-
-    def _commit(self, verdict: Verdict, reason: str = "", **made: Any) -> Entry | None:
-        if self.batch.has_changed():
-            return None
-        name, reason = self.batch.path.name, reason[:1000]
-        update = Update(
-            label=f"{self.number}: {name} {verdict}",
-            project=self.project.name,
-            number=self.number,
-            batch=name,
-            batch_digest=self.batch.digest,
-            verdict=verdict,
-            reason=reason,
-            parent=self.parent.run_id if self.parent else "",
-            **made,
-        )
-        run_id = self.run(update).ref.run_id
-        entry = Entry(
-            number=self.number,
-            verdict=verdict,
-            parent=self.parent.number if self.parent else None,
-            run_id=run_id,
-            batch=name,
-            digest=self.batch.digest,
-            examples=self.examples,
-            judging=self.project.judging,
-            version=self._register(update.model, run_id) if update.model else None,
-            reason=reason,
-        )
-        os.sync()  # the batch may be deleted once this commits, so a power cut must not take the artifacts
-        self.ledger.commit(entry)
-        return entry
-
-    def _register(self, model: Ref, run_id: str) -> int:
-        """Add a version that names the update, unless a run that was cut short already has."""
-        client, name = self.run.store.client, self.project.name
-        with unless_it_exists():
-            client.create_registered_model(name)
-        # A server accepts a version only from the run that holds its files.
-        holder = self.run.store.resolve(model).info
-        for version in client.search_model_versions(f"run_id = '{holder.run_id}'"):
-            if version.tags.get("update") == run_id:
-                return int(version.version)
-        source, tags = f"{holder.artifact_uri}/{MODEL_FOLDER}", {"batch": self.batch.path.name, "update": run_id}
-        return int(client.create_model_version(name, source, holder.run_id, tags).version)

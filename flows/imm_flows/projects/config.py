@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
+from imm.data.names import class_name
 from imm.errors import ImmError
 from imm.evaluation.bounds import Gate
 from imm.training.settings import Training
@@ -40,12 +41,18 @@ class Project(Section):
     """A table's label column."""
     ignore: tuple[str, ...] = ()
     """A table's columns that are not features, such as ids."""
+    columns: dict[str, Literal["number", "category", "date", "text", "ignore"]] = {}
+    """How to read a table's columns, where their values do not make that plain."""
+    classes: tuple[str, ...] = ()
+    """Labels that are real classes although they look like missing values, such as "NULL"."""
+    rename: dict[str, str] = {}
+    """Labels to read as another class in every batch from now on, as OLD: NEW."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Resize images to this side. The first batch fixes it."""
     seed: int = Field(0, ge=0)
     """Seeds the starting weights, training and the held-out parts."""
     device: str = "auto"
-    """auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps."""
+    """auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps. With cpu, the registered model stays there too."""
 
     @field_validator("name")
     @classmethod
@@ -53,6 +60,20 @@ class Project(Section):
         if not (0 < len(name) <= 150 and name.strip() == name and name.isprintable()) or set(name) & set("/:@?#%'\"\\"):
             raise ValueError("a registered model's name has up to 150 characters, and none of / : @ ? # % \\ or quotes")
         return name
+
+    @field_validator("classes", "rename", mode="before")
+    @classmethod
+    def _as_class_names(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return {_class_named(old): _class_named(new) for old, new in value.items()}
+        return [*map(_class_named, value)] if isinstance(value, list) else value
+
+    @field_validator("rename")
+    @classmethod
+    def _check_rename(cls, rename: dict[str, str]) -> dict[str, str]:
+        if chained := [new for new in rename.values() if rename.get(new, new) != new]:
+            raise ValueError(f"'{chained[0]}' is both a new name and an old one; give each label its final name")
+        return rename
 
     @field_validator("model")
     @classmethod
@@ -65,6 +86,12 @@ class Project(Section):
     def judging(self) -> str:
         """A digest of the settings under which a batch was turned down. When they change, it is tried again."""
         return json_digest(self.model_dump(mode="json", exclude={"inbox", "settle_seconds", "device", "holdout"}))
+
+
+def _class_named(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or not class_name(value):
+        raise ValueError("put each class's name in quotes, since YAML reads NULL, true and false as something else")
+    return class_name(value)
 
 
 def read_project(path: str | Path) -> Project:

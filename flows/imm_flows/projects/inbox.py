@@ -1,5 +1,6 @@
 """The batches in an inbox, known by their content. Nothing here writes to the inbox."""
 
+import re
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +9,24 @@ from pathlib import Path
 from imm.data.folders import is_visible, visible_files
 from imm.data.names import class_name, natural_order
 from imm.errors import ImmError
+from imm_flows.projects.ledger import storable
 from imm_flows.store.records import file_digest, json_digest
+
+# A note for people, or the lock file of a document that is open in Office.
+_NOTE = re.compile(r"(readme|licen[cs]e|changelog|notes?)(\.(md|txt|rst))?|~\$.*", re.IGNORECASE)
+# Documents, logs, checksums and unfinished downloads. An archive or a workbook may hold data, so it is not here.
+_NO_BATCH = re.compile(
+    r"_SUCCESS|.*(~|\.(md|rst|pdf|docx?|odt|log|md5|sha\d+|lock|tmp|part|partial|crdownload|lnk|url))", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
 class Batch:
     path: Path
+
+    @property
+    def name(self) -> str:
+        return storable(self.path.name)
 
     @cached_property
     def files(self) -> dict[Path, tuple[int, float]]:
@@ -28,6 +41,22 @@ class Batch:
         content = sorted((class_name(folder), file_digest(path)) for path, folder in folders.items())
         # The suffix decides how a table is read.
         return json_digest([content, self.path.suffix.lower() if self.path.is_file() else ""])
+
+    def beside_class_folders(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the files that are in no class folder: the notes, and then the others."""
+        places = sorted(path.relative_to(self.path) for path in self.files if path != self.path)
+        is_split = any(place.parts[0].lower() == "train" and len(place.parts) > 2 for place in places)
+        loose = [place for place in places if len(place.parts) <= (2 if is_split else 1)]
+        notes = {place for place in loose if _NOTE.fullmatch(place.name)}
+        return (
+            tuple(storable(place.as_posix()) for place in loose if place in notes),
+            tuple(storable(place.as_posix()) for place in loose if place not in notes),
+        )
+
+    @property
+    def is_passed_over(self) -> bool:
+        """Whether this is a file that people leave in a folder, and no batch at all."""
+        return not self.path.is_dir() and any(kind.fullmatch(self.path.name) for kind in (_NOTE, _NO_BATCH))
 
     def is_settling(self, seconds: float) -> bool:
         now = time.time()

@@ -5,29 +5,37 @@ commit the same number, on any machines, exactly one succeeds.
 """
 
 import json
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Literal
 
-from mlflow.entities import ViewType
+from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 from pydantic import BaseModel, ConfigDict
 
 from imm.errors import ImmError
+from imm_flows.projects.observation import Observation
 from imm_flows.store.records import FORMAT_TAG, FORMAT_VERSION, KIND_TAG, check_format
 from imm_flows.store.store import Store
 
-CHAMPION = "champion"
-PROMOTED_TAG = "imm.promoted"
-Verdict = Literal["absorbed", "rejected", "bad", "duplicate", "rollback"]
+# What became of a batch.
+Verdict = Literal["absorbed", "duplicate", "held", "rejected", "bad"]
+# A re-merge, a return to an earlier model, a version deleted in MLflow, a mended registry, and a new inbox.
+Event = Literal["merged", "rollback", "deleted", "repaired", "inbox"]
+
+TURNED_DOWN = ("held", "rejected", "bad")
+MAKES_MODEL = ("absorbed", "merged")
 
 
 class Entry(BaseModel):
+    """Stored entries are never rewritten, so a new field needs a default."""
+
     model_config = ConfigDict(frozen=True)
 
     number: int
-    verdict: Verdict
+    verdict: Verdict | Event
     parent: int | None
-    """The absorbed entry that this one was built on or judged against, or that a rollback restores."""
+    """The entry whose model this one was built on or judged against, or whose model it restores or deletes."""
     run_id: str = ""
     """The update run, with the running sums and the gate's figures."""
     batch: str = ""
@@ -37,92 +45,155 @@ class Entry(BaseModel):
     """A digest of the batch as it was read, which is the same for a table saved in another format."""
     judging: str = ""
     version: int | None = None
+    """The registered version that this entry made, restored or found deleted."""
     reason: str = ""
+    unread: int | None = None
+    """How many of the batch's files were not read, where that was counted."""
+    accepted: bool = False
+    """A user overruled the gate, and `reason` keeps what the gate had said."""
+    inbox: str = ""
+    inbox_from_home: str = ""
+    """The same folder as seen from the workspace, which does not change when the two are moved together."""
+    without: tuple[int, ...] = ()
+    """The entries whose batches a re-merge leaves out."""
+    renames: dict[str, str] = {}
+    drops: tuple[str, ...] = ()
 
 
 class OvertakenError(ImmError):
     """Another run committed first."""
+
+    def __init__(self, message: str = "Another run changed the project meanwhile. Try again.") -> None:
+        super().__init__(message)
 
 
 def experiment_of(project: str) -> str:
     return f"project {project}"
 
 
+def storable(text: str) -> str:
+    """Text that any database takes. PostgreSQL refuses a NUL, and a file's name need not be valid Unicode."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def ledger_run(store: Store, experiment_id: str) -> Run | None:
+    """Two first updates may each make one, so the oldest counts."""
+    oldest = ["attributes.start_time ASC", "attributes.run_id ASC"]
+    runs = store.client.search_runs([experiment_id], f"tags.`{KIND_TAG}` = 'ledger'", ViewType.ALL, 1, oldest)
+    return next(iter(runs), None)
+
+
+def champion_after(entries: Sequence[Entry]) -> int | None:
+    """The number of the entry whose model is the champion once these have happened."""
+    last = next((one for one in reversed(entries) if one.verdict in (*MAKES_MODEL, "rollback")), None)
+    return last and (last.parent if last.verdict == "rollback" else last.number)
+
+
 class Ledger:
+    """Commands get theirs from `open_project`, which first makes it agree with the registry."""
+
     def __init__(self, store: Store, project: str) -> None:
-        self._store, self.project = store, project
+        self.store, self.project = store, project
         self.entries: list[Entry] = []
-        self._run_id: str | None = None
-        self._promoted = 0
+        self.run: Run | None = None
         self.reload()
 
     def reload(self) -> None:
-        client, name = self._store.client, experiment_of(self.project)
-        if (experiment := client.get_experiment_by_name(name)) is None:
+        name = experiment_of(self.project)
+        if (experiment := self.store.client.get_experiment_by_name(name)) is None:
             return
-        condition, oldest = (
-            f"tags.`{KIND_TAG}` = 'ledger'",
-            ["attributes.start_time ASC", "attributes.run_id ASC"],
-        )
-        runs = client.search_runs([experiment.experiment_id], condition, ViewType.ALL, 1, oldest)
-        if experiment.lifecycle_stage != "active" or (runs and runs[0].info.lifecycle_stage != "active"):
+        run = ledger_run(self.store, experiment.experiment_id)
+        if experiment.lifecycle_stage != "active" or (run and run.info.lifecycle_stage != "active"):
             raise ImmError(
                 f"The history of {self.project} was deleted. Restore the experiment '{name}' and its ledger run "
                 "in MLflow, or give the project another name to start again."
             )
-        if runs:
-            run = runs[0]
+        if run:
             check_format(run.info.run_id, run.data.tags)
-            self._run_id, self._promoted = run.info.run_id, int(run.data.tags.get(PROMOTED_TAG, 0))
+            self.run = run
             self.entries = [Entry(**json.loads(value)) for _, value in sorted(run.data.params.items())]
+
+    @property
+    def next_number(self) -> int:
+        return len(self.entries) + 1
+
+    @property
+    def ancestry(self) -> list[Entry]:
+        """The champion's entry, then the one that it was built on, and so on."""
+        ancestry, number = [], champion_after(self.entries)
+        while number:
+            ancestry.append(self.entries[number - 1])
+            number = ancestry[-1].parent
+        return ancestry
+
+    @property
+    def champion(self) -> Entry | None:
+        return next(iter(self.ancestry), None)
 
     @property
     def lineage(self) -> list[Entry]:
         """The absorbed batches that the champion is made of, the latest first."""
-        last = next((one for one in reversed(self.entries) if one.verdict in ("absorbed", "rollback")), None)
-        number = last and (last.parent if last.verdict == "rollback" else last.number)
-        lineage = []
-        while number:
-            lineage.append(self.entries[number - 1])
-            number = lineage[-1].parent
-        return lineage
+        ancestry = self.ancestry
+        left_out = {number for entry in ancestry for number in entry.without}
+        return [entry for entry in ancestry if entry.verdict == "absorbed" and entry.number not in left_out]
 
     @property
-    def champion(self) -> Entry | None:
-        return next(iter(self.lineage), None)
+    def versions(self) -> dict[int, int]:
+        """The version of each model that is in the registry, by the number of the entry that made it."""
+        versions = {}
+        for entry in self.entries:
+            if entry.version:
+                maker = self.maker_of(entry).number
+                versions[maker] = entry.version
+                if entry.verdict == "deleted":
+                    del versions[maker]
+        return versions
 
-    def check_name_is_free(self) -> None:
-        """A first batch must not displace a champion that came from elsewhere."""
-        with suppress(MlflowException):
-            if not self.champion and CHAMPION in self._store.client.get_registered_model(self.project).aliases:
-                raise ImmError(
-                    f"The registered model {self.project} has a champion that imm did not make. Choose another name."
-                )
+    @property
+    def makers(self) -> dict[int, Entry]:
+        """The entry behind every version number that was ever given out. A number never passes to another."""
+        return {entry.version: self.maker_of(entry) for entry in self.entries if entry.version}
 
-    def commit(self, entry: Entry) -> None:
-        client = self._store.client
-        if self._run_id is None:
+    def maker_of(self, entry: Entry) -> Entry:
+        return self.entries[entry.parent - 1] if entry.parent and entry.verdict not in MAKES_MODEL else entry
+
+    def observation(self, entry: Entry) -> Observation | None:
+        """What the update saw, unless it recorded nothing or someone has deleted its run."""
+        if entry.unread is None and entry.verdict != "merged":
+            return None
+        try:
+            stored = self.store.record(entry.run_id).step.get("observation")
+        except ImmError:
+            return None
+        return Observation.model_validate(stored) if stored else None
+
+    def progress(self, tag: str) -> int:
+        """The last entry for which some work that follows a commit is known to be done."""
+        return int(self.run.data.tags.get(tag, 0)) if self.run else 0
+
+    def set_progress(self, tag: str, number: int) -> None:
+        assert self.run
+        self.store.client.set_tag(self.run.info.run_id, tag, str(number))
+        self.run.data.tags[tag] = str(number)
+
+    def append(self, entry: Entry) -> None:
+        client, stored = self.store.client, entry.model_dump_json(exclude_defaults=True)
+        # MLflow would cut a longer value short, and no command could read the ledger again.
+        if len(stored) > MAX_PARAM_VAL_LENGTH:
+            raise ImmError(f"This change is over the limit of {MAX_PARAM_VAL_LENGTH:,} characters. Make it in parts.")
+        if self.run is None:
             tags = {KIND_TAG: "ledger", FORMAT_TAG: str(FORMAT_VERSION)}
-            run = client.create_run(self._store.experiment(experiment_of(self.project)), tags=tags, run_name="ledger")
+            run = client.create_run(self.store.experiment(experiment_of(self.project)), tags=tags, run_name="ledger")
             client.set_terminated(run.info.run_id)
             self.reload()
-        assert self._run_id
+        assert self.run
+        if self.run.info.status != "FINISHED":  # the command that made it was killed
+            client.set_terminated(self.run.info.run_id)
         try:
-            client.log_param(self._run_id, f"{entry.number:06}", entry.model_dump_json())
+            client.log_param(self.run.info.run_id, f"{entry.number:06}", stored)
         except MlflowException as error:
             self.reload()
             if len(self.entries) < entry.number:
                 raise
-            raise OvertakenError("Another run changed the project meanwhile. Try again.") from error
+            raise OvertakenError from error
         self.reload()
-        self.promote()
-
-    def promote(self) -> None:
-        """Move the alias after the commit, so that a run killed between the two is completed by the next."""
-        while (champion := self.champion) and self._run_id and self._promoted < (last := self._last_change()):
-            self._store.client.set_registered_model_alias(self.project, CHAMPION, str(champion.version))
-            self._store.client.set_tag(self._run_id, PROMOTED_TAG, str(last))
-            self.reload()
-
-    def _last_change(self) -> int:
-        return max(entry.number for entry in self.entries if entry.verdict in ("absorbed", "rollback"))

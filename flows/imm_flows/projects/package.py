@@ -2,10 +2,8 @@
 
 import ast
 import json
-import shutil
 import tempfile
 import warnings
-import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import packages_distributions, version
@@ -17,20 +15,17 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
 
-import imm
 from imm.evaluation.predictor import IMAGE_COLUMN
 from imm.factories import source_files
 from imm.models.catalogue import locate
 from imm.moments.heads import head_tensors
 from imm.posterior import Posterior
-from imm_flows.projects import served
+from imm_flows.projects import bundle, served
+from imm_flows.projects.versions import MODEL_FOLDER
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
 from imm_flows.store.records import Refs
-
-MODEL_FOLDER = "model"
-LOADER = "imm_served"
 
 
 class Package(Step):
@@ -38,9 +33,11 @@ class Package(Step):
 
     network: Network
     weights: Refs
+    on_cpu: bool = False
+    """Serve on the CPU even where there is a GPU."""
 
     def code(self) -> tuple[str, ...]:
-        return (__name__, served.__name__)
+        return (__name__, bundle.__name__, served.__name__)
 
     def compute(self, work: Work) -> Values:
         work.link(self.weights)
@@ -50,16 +47,20 @@ class Package(Step):
             data = Path(scratch) / "imm"
             (data / served.SOURCE).mkdir(parents=True)
             replace(posterior, covariances={}, moments=head_tensors(posterior)).save(data / served.POSTERIOR)
-            arguments = self.network.arguments() | {"name": self._bundle_source(data / served.SOURCE)}
-            (data / served.NETWORK).write_text(json.dumps(arguments))
-            with zipfile.ZipFile(data / served.LIBRARY, "w", zipfile.ZIP_DEFLATED) as library:
-                for file in (root := Path(imm.__file__).parent).rglob("*.py"):
-                    library.write(file, file.relative_to(root.parent))
+            arguments, library = self.network.arguments(), bundle.private_name()
+            if self.network.is_users_code:
+                arguments["name"] = bundle.write_source(data / served.SOURCE, self.network.name, library)
+            settings = {"network": arguments, "device": "cpu" if self.on_cpu else "auto"}
+            (data / served.SETTINGS).write_text(json.dumps(settings))
+            bundle.write_library(data / served.LIBRARY, library)
+            # Python imports a module once, so the loader too needs a name that no other release has.
+            loader = Path(scratch) / f"{library}_loader.py"
+            loader.write_bytes(bundle.importing(library, Path(served.__file__)))
             mlflow.pyfunc.save_model(
                 work.run.folder / MODEL_FOLDER,
-                loader_module=LOADER,
+                loader_module=loader.stem,
                 data_path=data,
-                code_paths=[str(shutil.copyfile(served.__file__, Path(scratch) / f"{LOADER}.py"))],
+                code_paths=[str(loader)],
                 signature=_signature(posterior),
                 pip_requirements=self._requirements(),
                 metadata={
@@ -68,21 +69,6 @@ class Package(Step):
                 },
             )
         return {"weights": [ref.digest for ref in self.weights]}
-
-    def _bundle_source(self, folder: Path) -> str:
-        """Copy the user's own files, and return the model's name as the loader finds it."""
-        if not self.network.is_users_code:
-            return self.network.name
-        module, _, factory = self.network.name.rpartition(":")
-        files = source_files(self.network.name)
-        for file in files:
-            root = file.parent
-            while (root / "__init__.py").exists():
-                root = root.parent
-            root = files[0].parent if module.endswith(".py") and file.is_relative_to(files[0].parent) else root
-            (folder / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, folder / file.relative_to(root))
-        return f"{files[0].name}:{factory}" if module.endswith(".py") else self.network.name
 
     def _requirements(self) -> list[str]:
         names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow"]

@@ -1,4 +1,7 @@
-"""The loader inside each registered model. MLflow imports a copy of this file, without the pipeline."""
+"""The loader inside each registered model. MLflow imports a copy of this file, without the pipeline.
+
+In that copy, every import of `imm` below names the model's own copy of the library instead.
+"""
 
 import json
 import sys
@@ -7,12 +10,11 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-LIBRARY, SOURCE, NETWORK, POSTERIOR = "imm.zip", "source", "network.json", "posterior.safetensors"
+LIBRARY, SOURCE, SETTINGS, POSTERIOR = "imm.zip", "source", "settings.json", "posterior.safetensors"
 
 
 def _load_pyfunc(path: str) -> Any:
     folder = Path(path)
-    # An installed imm comes first. The copy lets the model load where there is none.
     sys.path += [str(folder / LIBRARY), str(folder / SOURCE)]
     from imm.data.preprocessing import preprocessing_from_json
     from imm.evaluation.predictor import Predictor
@@ -21,11 +23,12 @@ def _load_pyfunc(path: str) -> Any:
     from imm.models.restore import restore
     from imm.posterior import Posterior
 
-    network = json.loads((folder / NETWORK).read_bytes())
+    settings = json.loads((folder / SETTINGS).read_bytes())
+    network = settings["network"]
     if network["name"].rpartition(":")[0].endswith(".py"):
         network["name"] = f"{folder / SOURCE}/{network['name']}"
     posterior = Posterior.load(folder / POSTERIOR)
-    model = restore(build_model(**network), posterior).to(pick_device()).eval()
+    model = restore(build_model(**network), posterior).to(pick_device(settings["device"])).eval()
     preprocessing = preprocessing_from_json(posterior.details["preprocessing"])
     return _Served(Predictor(model, preprocessing, dict(enumerate(posterior.classes))))
 

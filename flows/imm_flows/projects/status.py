@@ -1,69 +1,97 @@
 """Where each batch stands, and going back to an earlier version."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imm.errors import ImmError
 from imm_flows.projects.config import Project, read_project
 from imm_flows.projects.inbox import Batch, batches_in
-from imm_flows.projects.ledger import Entry, Ledger
+from imm_flows.projects.ledger import TURNED_DOWN, Entry, Ledger, storable
+from imm_flows.projects.ownership import check_inbox
+from imm_flows.projects.registry import Registry, open_project
 from imm_flows.store.records import json_digest
 from imm_flows.store.store import Store
 
 PENDING = "pending"
+PASSED_OVER = "passed over"
 
 
 @dataclass(frozen=True)
 class Standing:
     name: str
     state: str
-    """absorbed, duplicate, rejected, bad, rolled back, pending, settling, empty or unreadable."""
+    """A verdict, or rolled back, left out, pending, settling, empty, unreadable or passed over."""
     note: str = ""
     run_id: str = ""
     batch: Batch | None = None
     """None once it has left the inbox."""
+    keep: str = ""
+    """Why a batch that was learnt must not be deleted."""
 
     @property
     def safe_to_delete(self) -> bool:
-        return self.batch is not None and self.state in ("absorbed", "duplicate")
+        """Every file was read, and is in the model that the alias points to."""
+        return self.batch is not None and self.state in ("absorbed", "duplicate") and not self.keep
 
 
-def standing_of(batch: Batch, project: Project, ledger: Ledger) -> Standing:
-    name = batch.path.name
+def standing_of(batch: Batch, registry: Registry) -> Standing:
+    name, project = batch.name, registry.project
+    if batch.is_passed_over:
+        return Standing(name, PASSED_OVER, "not a batch", batch=batch)
+    if any("\ud800" <= letter <= "\udfff" for letter in batch.path.name):
+        return Standing(name, "unreadable", "its name is not valid UTF-8, so rename it", batch=batch)
     try:
         if not batch.files:
             return Standing(name, "empty", batch=batch)
-        entries = [entry for entry in ledger.entries if entry.digest == batch.digest]
+        entries = [entry for entry in registry.ledger.entries if entry.digest == batch.digest]
     except (OSError, ImmError) as error:
-        return Standing(name, "unreadable", str(error), batch=batch)
-    if entries and (entries[-1].verdict in ("absorbed", "duplicate") or entries[-1].judging == project.judging):
-        return _recorded(entries[-1], ledger, batch)
+        return Standing(name, "unreadable", storable(str(error)), batch=batch)
+    if entries and (entries[-1].verdict not in TURNED_DOWN or entries[-1].judging == project.judging):
+        standing = _recorded(entries[-1], registry.ledger, batch)
+        return replace(standing, keep=_why_keep(entries[-1], registry, batch)) if standing.safe_to_delete else standing
     if batch.is_settling(project.settle_seconds):
         return Standing(name, "settling", f"a file changed in the last {project.settle_seconds:g} s", batch=batch)
     return Standing(name, PENDING, batch=batch)
 
 
 def _recorded(entry: Entry, ledger: Ledger, batch: Batch | None) -> Standing:
-    name = batch.path.name if batch else entry.batch
-    if entry.verdict in ("rejected", "bad"):
+    name = batch.name if batch else entry.batch
+    if entry.verdict in TURNED_DOWN:
         return Standing(name, entry.verdict, entry.reason, entry.run_id, batch)
-    held = next((one for one in ledger.lineage if one.examples == entry.examples), None)
-    if held is None:
-        return Standing(name, "rolled back", "not in the champion", entry.run_id, batch)
-    if held.batch != name or held.digest != entry.digest:
-        return Standing(name, "duplicate", f"absorbed as {held.batch}, version {held.version}", held.run_id, batch)
-    return Standing(name, "absorbed", f"version {held.version}", held.run_id, batch)
+    learnt = next((one for one in ledger.lineage if one.examples == entry.examples), None)
+    if learnt is None:
+        state = "left out" if any(one.examples == entry.examples for one in ledger.ancestry) else "rolled back"
+        return Standing(name, state, "not in the champion", entry.run_id, batch)
+    version = f"version {ledger.versions.get(learnt.number, learnt.version)}"
+    if learnt.batch != name or learnt.digest != entry.digest:
+        return Standing(name, "duplicate", f"absorbed as {learnt.batch}, {version}", learnt.run_id, batch)
+    note = f"{version}, accepted against the gate" if learnt.accepted else version
+    return Standing(name, "absorbed", note, learnt.run_id, batch)
 
 
-def standings(project: Project, ledger: Ledger) -> list[Standing]:
+def _why_keep(entry: Entry, registry: Registry, batch: Batch) -> str:
+    if registry.foreign:
+        return f"the champion is version {registry.foreign}, which imm did not make"
+    if entry.unread == 0:
+        return ""
+    # An entry without a count is from a reader that took only what lay in class folders.
+    if entry.unread is None:
+        unread = batch.beside_class_folders()[1]
+    else:
+        seen = registry.ledger.observation(entry)
+        unread = seen.unread if seen else (f"{entry.unread} of its files",)
+    return f"not read: {', '.join(unread)}" if unread else ""
+
+
+def standings(registry: Registry) -> list[Standing]:
     """The batches that have left the inbox, then those that are in it."""
-    present = [standing_of(batch, project, ledger) for batch in batches_in(project.inbox)]
+    ledger = registry.ledger
+    present = [standing_of(batch, registry) for batch in batches_in(registry.project.inbox)]
     shown = {one.run_id for one in present if one.state != "duplicate"}
-    last = {entry.digest: entry for entry in ledger.entries if entry.verdict not in ("rollback", "duplicate")}
-    return [
-        *(_recorded(entry, ledger, None) for entry in last.values() if entry.run_id not in shown),
-        *present,
-    ]
+    waiting = {one.batch.digest for one in present if one.batch and one.state == PENDING}
+    last = {entry.digest: entry for entry in ledger.entries if entry.verdict in ("absorbed", *TURNED_DOWN)}
+    gone = [entry for entry in last.values() if entry.run_id not in shown and entry.digest not in waiting]
+    return [*(_recorded(entry, ledger, None) for entry in gone), *present]
 
 
 def project_lock_name(project: Project) -> str:
@@ -71,21 +99,33 @@ def project_lock_name(project: Project) -> str:
 
 
 def rollback(project: str | Path, version: int | None = None) -> int:
-    """Make an earlier version the champion, by default the one that it was built on, and return its number."""
+    """Make an earlier version the champion, by default the one that it was built on, and return its number.
+
+    A version that was deleted in MLflow is registered again, under a new number.
+    """
     settings = read_project(project)
     with Store() as store, store.workspace.lock(project_lock_name(settings)):
-        ledger = Ledger(store, settings.name)
-        versions = {entry.version: entry for entry in ledger.entries if entry.verdict == "absorbed"}
-        if version is None:
-            if len(ledger.lineage) < 2:
-                raise ImmError(f"{settings.name} has no earlier version to go back to.")
-            version = ledger.lineage[1].version
-        if version is None or version not in versions:
-            raise ImmError(
-                f"{settings.name} has no version {version}. It has: {', '.join(map(str, versions)) or 'none'}."
-            )
+        registry = open_project(store, settings)
+        check_inbox(registry)
+        ledger = registry.ledger
+        # The step back from a version that imm did not make is to the last champion that it did.
+        earlier = ledger.ancestry[0 if registry.foreign else 1 :]
+        if version is None and not earlier:
+            raise ImmError(f"{settings.name} has no earlier version to go back to.")
+        if version is not None and version not in ledger.makers:
+            known = ", ".join(map(str, sorted(ledger.makers))) or "none"
+            raise ImmError(f"{settings.name} has no version {version}. It has: {known}.")
+        target = earlier[0] if version is None else ledger.makers[version]
         # Never go back to a model whose files are gone.
-        store.client.get_model_version(settings.name, str(version))
-        store.check_all(store.record(versions[version].run_id).step)
-        ledger.commit(Entry(number=len(ledger.entries) + 1, verdict="rollback", parent=versions[version].number))
-    return version
+        store.check_all(store.record(target.run_id).step)
+        entry = registry.commit(
+            Entry(
+                number=ledger.next_number,
+                verdict="rollback",
+                parent=target.number,
+                version=ledger.versions.get(target.number),
+                reason=f"`imm rollback` went back to the model of version {target.version}.",
+            )
+        )
+    assert entry.version
+    return entry.version

@@ -1,8 +1,9 @@
 """The gate's judgement of a candidate, and the record of an update."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,20 @@ from imm.errors import ImmError
 from imm.evaluation import gate
 from imm.evaluation.accuracy import logit_batches
 from imm.evaluation.bounds import Gate
+from imm_flows.display import console
 from imm_flows.projects.config import Project
-from imm_flows.projects.ledger import Verdict, experiment_of
+from imm_flows.projects.ledger import TURNED_DOWN, Verdict, experiment_of, storable
+from imm_flows.projects.observation import Confusion, Observation, Tally
+from imm_flows.projects.ownership import other_inbox
+from imm_flows.projects.registry import open_project
 from imm_flows.steps.data import DATA_CODE, Split
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Pointer, Step, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Ref, Refs
+from imm_flows.store.records import STEPS_EXPERIMENT, Ref, Refs
+from imm_flows.store.store import Store
+
+MOST_CONFUSIONS = 20
 
 
 class Judge(Step):
@@ -27,6 +35,7 @@ class Judge(Step):
     network: Network
     candidate: Refs
     champion: Refs
+    learnt: tuple[Split, ...]
     held_out: Split
     holdout: Split | None
     bounds: Gate
@@ -38,7 +47,30 @@ class Judge(Step):
         checks = list(self._checks(work))
         for check in checks:
             work.run.metric("".join(letter for letter in check.name if letter not in "()'"), check.value)
-        return {"checks": [asdict(check) for check in checks]}
+        return {"checks": [asdict(check) for check in checks], "observed": self._observed(work)}
+
+    def _observed(self, work: Work) -> Values:
+        """The fields of an `Observation` that need a model."""
+        after = _tallies(self._answers(work, self.candidate, [self.held_out]))
+        before = self._answers(work, self.champion, [*self.learnt, self.held_out]) if self.champion else Counter()
+        mistakes = [Confusion(*pair, count) for pair, count in before.most_common() if pair[0] != pair[1]]
+        return {
+            "class_accuracy": {name: tally.accuracy for name, tally in after.items()},
+            "before": _tallies(before),
+            "confusions": mistakes[:MOST_CONFUSIONS],
+        }
+
+    def _answers(self, work: Work, weights: Refs, splits: Sequence[Split]) -> Counter[tuple[str, str]]:
+        """How often each class that the model knows was given each name."""
+        posterior = work.load(weights)
+        model, names = work.model(self.network, posterior), posterior.classes
+        answers: Counter[tuple[str, str]] = Counter()
+        for split in splits:
+            examples = split.labelled_for(list(dict.fromkeys([*names, *split.classes])))
+            if len(examples := examples.select((examples.labels < len(names)).nonzero().flatten())):
+                pairs = zip(examples.labels.tolist(), _logits(model, examples).argmax(1).tolist(), strict=True)
+                answers.update((names[label], names[prediction]) for label, prediction in pairs)
+        return answers
 
     def _checks(self, work: Work) -> Iterator[gate.Check]:
         candidate = work.load(self.candidate)
@@ -64,6 +96,13 @@ class Judge(Step):
             yield from gate.check_estimate(self.bounds, candidate, champion, others)
 
 
+def _tallies(answers: Counter[tuple[str, str]]) -> dict[str, Tally]:
+    totals: Counter[str] = Counter()
+    for (label, _), count in answers.items():
+        totals[label] += count
+    return {label: Tally(answers[label, label], total) for label, total in totals.items()}
+
+
 def _logits(model: nn.Module, examples: Examples) -> Tensor:
     return torch.cat([logits.float().cpu() for logits, _ in logit_batches(model, examples)])
 
@@ -77,8 +116,10 @@ class Update(Pointer):
     number: int
     batch: str
     batch_digest: str
-    verdict: Verdict
+    verdict: Verdict | Literal["merged"]
     reason: str = ""
+    accepted: bool = False
+    observation: Observation | None = None
     parent: str = ""
     """The run id of the update that made the champion."""
     network: Network | None = None
@@ -96,14 +137,31 @@ class Update(Pointer):
         return Network.describe(project.model, stored.input_shape, stored.outputs) if project.model else stored
 
     def experiment(self) -> str:
-        return experiment_of(self.project)
+        # A stored step must be FINISHED, which MLflow shows as a green tick. So a batch that was turned down has
+        # its record among the steps, and a failed row in the project's table.
+        return STEPS_EXPERIMENT if self.verdict in TURNED_DOWN else experiment_of(self.project)
 
     def params(self) -> Mapping[str, object]:
-        return {name: value for name, value in super().params().items() if not name.startswith("network.")}
+        settings = Pointer.params(self.model_copy(update={"network": None, "observation": None}))
+        seen = self.observation.params() if self.observation else {}
+        return {**settings, **{name: storable(text) for name, text in seen.items()}}
 
     def compute(self, work: Work) -> Values:
         work.link([*self.weights, *filter(None, [self.gate, self.model])])
-        if self.gate:
-            for name, value in work.store.resolve(self.gate).data.metrics.items():
-                work.run.metric(name, value)
+        checks = work.store.resolve(self.gate).data.metrics if self.gate else {}
+        for name, value in (checks | (self.observation.metrics() if self.observation else {})).items():
+            work.run.metric(name, value)
         return {"verdict": self.verdict}
+
+
+def champion_update(store: Store, project: Project) -> Update:
+    """The update whose model the alias points to, with the network as the project file describes it."""
+    registry = open_project(store, project)
+    registry.check_champion_is_ours()
+    if (champion := registry.ledger.champion) is None:
+        raise ImmError(f"{project.name} has no champion yet. `imm update` makes one from the inbox.")
+    # A machine that only predicts has no inbox at all.
+    if project.inbox.exists() and (other := other_inbox(registry)):
+        console.print(f"The project {project.name} is fed from {other}, not from {project.inbox}.", soft_wrap=True)
+    update = Update.model_validate(store.record(champion.run_id).step)
+    return update.model_copy(update={"network": update.network_in(project)})

@@ -1,13 +1,13 @@
 """Stored results as data frames."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from mlflow.entities import Experiment, Run
 
 from imm.errors import ImmError
+from imm_flows.spreadsheets import write_csv as write_csv
 from imm_flows.store.records import KIND_TAG, LATEST_TAG
 from imm_flows.store.store import Store
 
@@ -120,14 +120,3 @@ def _short(number: float) -> str:
         (size, unit) for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "")) if number >= size or size == 1
     )
     return f"{number / size:.3g} {unit}" if number / size < 999.5 else f"{number / size:.0f} {unit}"
-
-
-def write_csv(frame: pd.DataFrame, path: Path) -> None:
-    """Write a table in which text that a spreadsheet would run as a formula stays text."""
-
-    def defused(value: Any) -> Any:
-        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if risky and not value[1:].replace(".", "", 1).isdigit() else value
-
-    text = frame.select_dtypes(exclude=["number", "bool"]).columns
-    frame.assign(**{name: frame[name].map(defused) for name in text}).to_csv(path, index=False)

@@ -1,36 +1,23 @@
 import shutil
-import subprocess
-import sys
 
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
-from imm import ImmError, Posterior
+from imm import ImmError
 from imm_flows import predict, rollback, update_project, verify
 from imm_flows.prediction import export
 from imm_flows.projects.absorb import Absorption
 from imm_flows.projects.ledger import Entry, Ledger, OvertakenError
 from imm_flows.store.store import Store
+from tests.imm_flows.projects.conftest import champion, champion_folder
 
 pytestmark = pytest.mark.usefixtures("pipeline")
 
 
 def states(outcomes):
     return {one.standing.name: one.standing.state for one in outcomes}
-
-
-def champion():
-    with Store() as store:
-        return int(store.client.get_model_version_by_alias("blobs", "champion").version)
-
-
-def champion_folder():
-    with Store() as store:
-        source = store.client.get_model_version_download_uri("blobs", str(champion()))
-    return mlflow.artifacts.download_artifacts(source, dst_path=f"download-{champion()}")
 
 
 def accuracy(project, table):
@@ -115,33 +102,25 @@ def test_a_batch_that_is_still_arriving_waits(write_project, write_table, tmp_pa
     write_table("inbox/1.csv", "ab")
     assert states(update_project(write_project(settle_seconds=None))) == {"1.csv": "settling"}
 
-    commit = Absorption._commit
+    absorb = Absorption.__call__
 
-    def grow_first(self, *arguments, **made):
+    def grow_meanwhile(self):
+        decision = absorb(self)
         write_table("inbox/1.csv", "abc")
-        return commit(self, *arguments, **made)
+        return decision
 
-    monkeypatch.setattr(Absorption, "_commit", grow_first)
+    monkeypatch.setattr(Absorption, "__call__", grow_meanwhile)
     assert states(update_project(write_project())) == {"1.csv": "settling"}
     with Store() as store:
         assert Ledger(store, "blobs").entries == []
 
 
-def test_a_run_killed_before_promotion_is_completed_by_the_next(write_project, write_table, monkeypatch, cli):
-    write_table("inbox/1.csv", "a")
-    with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "promote", lambda self: None)
-        update_project(write_project())
-    assert "Nothing new" in cli("update", write_project())
-    assert champion() == 1
-
-
 def test_of_two_commits_with_one_number_only_the_first_counts():
     with Store() as store:
         first, second = Ledger(store, "blobs"), Ledger(store, "blobs")
-        first.commit(Entry(number=1, verdict="bad", parent=None, batch="first"))
+        first.append(Entry(number=1, verdict="bad", parent=None, batch="first"))
         with pytest.raises(OvertakenError):
-            second.commit(Entry(number=1, verdict="bad", parent=None, batch="second"))
+            second.append(Entry(number=1, verdict="bad", parent=None, batch="second"))
         assert [entry.batch for entry in second.entries] == ["first"]
 
 
@@ -162,44 +141,3 @@ def test_a_champion_from_elsewhere_is_not_displaced(write_project, write_table):
     with pytest.raises(ImmError, match="imm did not make"):
         update_project(write_project())
     assert champion() == 1
-
-
-WITHOUT_IMM = """
-import sys
-sys.meta_path = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
-import mlflow.pyfunc, pandas
-model = mlflow.pyfunc.load_model(sys.argv[1])
-print(model.predict(pandas.DataFrame({"image": [open(sys.argv[2], "rb").read()]}))["prediction"][0])
-print(sys.modules["imm"].__file__)
-"""
-
-
-def test_the_registered_model_brings_its_code_and_no_pickle(write_project, tmp_path):
-    (tmp_path / "sizes.py").write_text("WIDTH = 8\n")
-    (tmp_path / "net.py").write_text(
-        "from torch import nn\nfrom sizes import WIDTH\n"
-        "def make(): return nn.Sequential(\n"
-        "    nn.Conv2d(3, 4, 1), nn.Tanh(), nn.Conv2d(4, WIDTH, 4), nn.Flatten(), nn.Linear(WIDTH, 2))"
-    )
-    noise = np.random.default_rng(0)
-    for name, colour in {"red": (200, 0, 0), "blue": (0, 0, 200)}.items():
-        (tmp_path / "inbox/week" / name).mkdir(parents=True)
-        for number in range(20):
-            pixels = (colour + noise.integers(0, 50, (4, 4, 3))).astype("uint8")
-            Image.fromarray(pixels).save(tmp_path / f"inbox/week/{name}/{number}.png")
-    (tmp_path / "inbox/week/none this week").mkdir()
-    update_project(write_project(model="net.py:make"))
-    for file in ("net.py", "sizes.py"):
-        (tmp_path / file).unlink()
-    folder = champion_folder()
-    served = Posterior.load(next(tmp_path.glob("download-1/**/posterior.safetensors")))
-    assert set(served.moments) == {"deep_weight", "deep_bias"}
-    with Store() as store:
-        assert verify(Ledger(store, "blobs").champion.run_id).recomputed
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", WITHOUT_IMM, folder, "inbox/week/blue/0.png"],
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout.split()[:1] == ["blue"] and "imm.zip" in done.stdout, done.stderr
-    assert not list(tmp_path.glob("download-1/**/*.p[kt]*"))
