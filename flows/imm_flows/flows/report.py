@@ -17,11 +17,10 @@ from imm_flows.store.store import UnreachableError
 from imm_flows.studies.frames import latest_results
 from imm_flows.studies.names import row_name
 from imm_flows.studies.report.analysis import LossPlane, Overlap, Reliability
+from imm_flows.studies.report.sections import MOST_LEARNERS, MOST_OVERLAPS
 from imm_flows.studies.report.step import CSV, LATEX, PAGE, Report
 from imm_flows.studies.result import Result
 
-MOST_LEARNERS = 4
-MOST_OVERLAPS = 10
 NEEDS = {
     "plane": "it needs a learner with at least two tasks of its own, and a merge",
     "overlap": "it needs a study with merges, which stores Fishers",

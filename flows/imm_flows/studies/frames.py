@@ -102,7 +102,7 @@ def summary(frame: pd.DataFrame) -> pd.DataFrame:
                 **{f"{name} %": _spread(seeds[name]) for name in ("accuracy", "forgetting", "agreement")},
                 "params": _short(mean["parameters"]),
                 "stored": _short(mean["stored_bytes"]) + "B",
-                "time": f"{mean['seconds']:.0f} s",
+                "time": f"{mean['seconds']:.{1 if mean['seconds'] < 10 else 0}f} s",
             }
         )
     table = pd.DataFrame(rows)

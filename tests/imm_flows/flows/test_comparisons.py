@@ -45,8 +45,8 @@ def test_the_report_keeps_names_as_text_and_works_without_data(write_study, pipe
     cli("report")
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and name in html.unescape(page)
-    assert page.count("<img") == 8 and "Not shown" not in page
-    assert r"=\textless{}script\textgreater{}alert(''it's 100\%'')" in (tmp_path / "report-results.tex").read_text()
+    assert page.count("<img") == 10 and "Not shown" not in page
+    assert r"""=$<$script$>$alert("it's 100\%")""" in (tmp_path / "report-results.tex").read_text()
     assert len(pd.read_csv(tmp_path / "report-results.csv")) == len(frame)
 
     run_study(write_study(seeds=[1]))

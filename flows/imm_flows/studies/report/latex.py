@@ -1,33 +1,20 @@
 """A table as LaTeX."""
 
 import pandas as pd
+from pandas.io.formats.style import Styler
 
-_ESCAPES = str.maketrans(
-    {letter: rf"\{letter}" for letter in "#$%&_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        '"': "''",
-        "[": "{[}",
-        "*": "{*}",
-        "\n": " ",
-        "\r": " ",
-        "±": r"$\pm$",
-        "→": r"$\rightarrow$",
-    }
+# pandas escapes LaTeX's special characters. These others would be misprinted, or misread at the start of a row.
+_SYMBOLS = str.maketrans(
+    {"±": r"$\pm$", "→": r"$\rightarrow$", "<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "\n": " "}
 )
 
 
 def latex_table(table: pd.DataFrame, caption: str) -> str:
     """A booktabs table in which every cell and the caption are plain text."""
-    header, *rows = (
-        " & ".join(str(cell).translate(_ESCAPES) for cell in row) + r" \\"
-        for row in [list(table.columns), *table.to_numpy().tolist()]
-    )
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption.translate(_ESCAPES)}}}"]
-    lines += [rf"\begin{{tabular}}{{{'l' * len(table.columns)}}}", r"\toprule", header, r"\midrule", *rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    caption = _as_text(pd.DataFrame([[caption]])).hide(axis="columns").to_string().strip()
+    styler = _as_text(table).format_index(escape="latex", axis="columns")
+    return styler.to_latex(caption=caption, hrules=True, position_float="centering")
+
+
+def _as_text(table: pd.DataFrame) -> Styler:
+    return table.style.hide().format(lambda cell: str(cell).translate(_SYMBOLS), escape="latex")

@@ -1,19 +1,20 @@
 """The step that writes a study's page and tables."""
 
-from base64 import b64encode
-from importlib.resources import files
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import ClassVar
 
-from jinja2 import Environment
+import pandas as pd
+from mlflow.entities import Run
 
+from imm_flows.pages import page, panels
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
 from imm_flows.store.records import Ref, json_digest
 from imm_flows.studies import comparison, frames
-from imm_flows.studies.report import figures, latex, sections
+from imm_flows.studies.report import description, figures, glossary, latex, sections
 
 PAGE, CSV, LATEX = "report.html", "results.csv", "results.tex"
-_TEMPLATE = (files("imm_flows.studies.report") / "page.html").read_text("utf-8")
 
 
 class Report(Step):
@@ -26,39 +27,39 @@ class Report(Step):
     """Why a kind of analysis is missing."""
 
     def code(self) -> tuple[str, ...]:
-        return (__name__, *(module.__name__ for module in (figures, latex, sections, comparison, frames)))
+        modules = (description, figures, glossary, latex, sections, comparison, frames, page, panels)
+        return (__name__, *(module.__name__ for module in modules))
 
     def key(self) -> str:
-        return json_digest([super().key(), [ref.run_id for ref in self.results], _TEMPLATE])
+        return json_digest([super().key(), [ref.run_id for ref in self.results], page.TEMPLATE])
 
     def params(self) -> dict[str, object]:
         return {"study": self.study}
 
     def compute(self, work: Work) -> Values:
-        frame = frames.results_frame(work.store, self.study, [ref.run_id for ref in self.results])
-        subtitle = frames.headline(frame)
-        folder = work.run.folder
+        run_ids, folder = [ref.run_id for ref in self.results], work.run.folder
+        frame = frames.results_frame(work.store, self.study, run_ids)
+        runs = sorted(work.store.runs(self.study, run_ids), key=lambda run: run.info.start_time)
+        headline = frames.headline(frame)
         frames.write_csv(frame, folder / CSV)
-        (folder / LATEX).write_text(latex.latex_table(frames.summary(frame), f"{self.study}: {subtitle}"), "utf-8")
+        (folder / LATEX).write_text(latex.latex_table(frames.summary(frame), f"{self.study}: {headline}"), "utf-8")
+        models = " and ".join(dict.fromkeys(run.data.params["settings.model"] for run in runs))
+        made = datetime.fromtimestamp(runs[-1].info.start_time / 1000, UTC)
+        lead = f"This study of the model {models} was computed on {made:%Y-%m-%d at %H:%M} UTC: {headline}."
+        downloads = {name: (folder / name).read_bytes() for name in (CSV, LATEX)}
+        (folder / PAGE).write_text(page.render(self.study, lead, self._chapters(work, frame, runs), downloads), "utf-8")
+        return {}
+
+    def _chapters(self, work: Work, frame: pd.DataFrame, runs: Sequence[Run]) -> Iterator[page.Chapter]:
+        results = [work.record(ref) for ref in self.results]
         found = {
             kind: {title: work.record(ref).values for title, ref in refs.items()}
             for kind, refs in self.analyses.items()
         }
-        with figures.house_style():
-            page = (
-                Environment(autoescape=True)
-                .from_string(_TEMPLATE)
-                .render(
-                    study=self.study,
-                    subtitle=subtitle,
-                    downloads={name: b64encode((folder / name).read_bytes()).decode() for name in (CSV, LATEX)},
-                    sections=[
-                        *sections.tables(frame),
-                        *sections.curves(work.store, [work.record(ref) for ref in self.results]),
-                        *sections.explanations(found, self.reasons),
-                    ],
-                    encode=lambda figure: b64encode(figures.png(figure)).decode(),
-                )
-            )
-        (folder / PAGE).write_text(page, "utf-8")
-        return {}
+        yield sections.results(frame)
+        yield from description.methods(frame)
+        yield sections.differences(frame)
+        yield from sections.curves(work.store, results)
+        yield from sections.explanations(frame, found, self.reasons)
+        yield description.tasks(results[0].step)
+        yield description.settings(runs)
