@@ -4,22 +4,15 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# Prefect, MLflow and the model hub read these on import, and otherwise send usage data.
+# Prefect, MLflow and the model hub read these on import, and otherwise send usage data. Nothing else may go
+# here, since it would also change the user's own code: see environment.py.
 for _name, _value in {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # MLflow would retry a dead server in silence for four minutes.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    # It logs a traceback for errors that it also raises.
-    "MLFLOW_LOGGING_LEVEL": "CRITICAL",
 }.items():
     os.environ.setdefault(_name, _value)
 

@@ -9,6 +9,7 @@ import click
 
 from imm.errors import ImmError
 from imm_flows.cli import projects, servers, stored, studies, upkeep
+from imm_flows.environment import own_settings
 from imm_flows.startup import collect_rarely
 
 
@@ -45,8 +46,11 @@ def main() -> None:
     collect_rarely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.unraisablehook = _interrupt_again
+    # This process is ours alone, so MLflow can be quiet from its import on.
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "CRITICAL")
     try:
-        imm(prog_name="imm")
+        with own_settings():
+            imm(prog_name="imm")
     except (ImmError, OSError) as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)

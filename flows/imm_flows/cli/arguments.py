@@ -30,11 +30,18 @@ def output_file(context: click.Context, parameter: click.Parameter, text: str | 
     return path
 
 
-def prepare_prefect() -> None:
-    """Without a server of the user's, start ours now. Prefect fixes its home on import; their profiles play no part."""
-    from imm_flows.servers.embedded import head_start
+def set_prefect_home() -> None:
+    """Prefect fixes its home on import. Without a server of the user's, their profiles play no part."""
     from imm_flows.store.workspace import Workspace
 
     if not os.environ.get("PREFECT_API_URL"):
         os.environ["PREFECT_HOME"] = str(Workspace.current().folder("prefect"))
+
+
+def prepare_prefect() -> None:
+    """Without a server of the user's, start ours now."""
+    from imm_flows.servers.embedded import head_start
+
+    set_prefect_home()
+    if not os.environ.get("PREFECT_API_URL"):
         click.get_current_context().with_resource(head_start())

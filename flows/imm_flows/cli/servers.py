@@ -1,12 +1,15 @@
 """Commands that keep servers running until Ctrl-C."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import available_timezones
 
 import click
+
+from imm_flows.cli.arguments import set_prefect_home
 
 PORT = click.IntRange(0, 65535)
 mlflow_port = click.option("--port", default=5000, type=PORT, show_default=True, help="MLflow's port; 0 picks one.")
@@ -33,8 +36,7 @@ def ui(port: int, prefect_port: int) -> None:
 @prefect_port
 def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: int) -> None:
     """Update a project on a schedule, with both UIs on loopback, until Ctrl-C."""
-    from cronsim import CronSim, CronSimError
-
+    set_prefect_home()
     from imm_flows.projects.config import read_project
     from imm_flows.servers.group import Servers
     from imm_flows.servers.process import Server
@@ -43,10 +45,7 @@ def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: i
     name = read_project(project).name
     if timezone not in available_timezones():
         raise click.BadParameter(f"there is no time zone '{timezone}'", param_hint="--timezone")
-    try:
-        when = CronSim(cron, datetime.now()).explain()
-    except CronSimError as error:
-        raise click.BadParameter(str(error), param_hint="--cron") from error
+    times = next_times(cron, timezone)
     with Servers() as servers, suppress(KeyboardInterrupt):
         mlflow, api = servers.mlflow(port), servers.prefect(prefect_port, scheduling=True)
         workspace = Workspace.current()
@@ -65,8 +64,21 @@ def schedule(project: Path, cron: str, timezone: str, port: int, prefect_port: i
             )
         )
         _show_addresses(mlflow, api)
-        click.echo(f"Updating {name}: {when} ({timezone}). Prefect's UI and `imm status` show each outcome.")
+        click.echo(f"The next updates of {name} are on {', '.join(f'{one:%a %Y-%m-%d %H:%M}' for one in times)}")
+        click.echo(f"({timezone}). Prefect's UI and `imm status` show each outcome.")
         servers.wait()
+
+
+def next_times(cron: str, timezone: str) -> Sequence[datetime]:
+    """The next three times, from the code that Prefect's scheduler runs. Cron's dialects differ."""
+    import asyncio
+
+    from prefect.server.schemas.schedules import CronSchedule
+
+    try:
+        return asyncio.run(CronSchedule(cron=cron, timezone=timezone).get_dates(3))
+    except ValueError:
+        raise click.BadParameter(f"Prefect finds no time in '{cron}'. Try '0 3 * * 1'.", param_hint="--cron") from None
 
 
 def _show_addresses(mlflow: str, prefect_api: str) -> None:

@@ -18,6 +18,7 @@ from prefect.settings import PREFECT_API_URL, PREFECT_SERVER_ALLOW_EPHEMERAL_MOD
 
 from imm.errors import ImmError
 from imm_flows.display import progress_bar, silence_prefect
+from imm_flows.environment import own_settings
 from imm_flows.projects.config import read_project
 from imm_flows.servers.embedded import prefect_server
 from imm_flows.servers.recording import registered_flow, wait_until_recorded
@@ -37,7 +38,7 @@ class HostedFlow(Flow[P, R]):
         if FlowRunContext.get():
             return super().__call__(*args, **kwargs)
         # The run has no id until it is running, so a tag finds it if this process is killed just then.
-        with silence_prefect(), _server(), registered_flow(tag := str(uuid4())), tags(tag):
+        with own_settings(), silence_prefect(), _server(), registered_flow(tag := str(uuid4())), tags(tag):
             return super().__call__(*args, **kwargs)
 
 
@@ -69,7 +70,7 @@ def _run_name() -> str:
 def flow_store() -> Iterator[Store]:
     """The store for one flow run, with what killed commands left open closed."""
     # A task that inherited tags would ask the server for their concurrency limits.
-    with registered_flow(str(flow_run.id)), TagsContext(current_tags=set()), Store() as store:
+    with own_settings(), registered_flow(str(flow_run.id)), TagsContext(current_tags=set()), Store() as store:
         store.close_abandoned()
         try:
             yield store

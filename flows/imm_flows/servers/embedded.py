@@ -1,13 +1,12 @@
 """The workspace's own Prefect and MLflow servers."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from urllib.parse import quote
 
 from imm_flows.servers.process import HOST, Server, free_port
+from imm_flows.store.database import sqlite_uri
 from imm_flows.store.workspace import Workspace
 
 # A server for one command only records. By default it takes events one at a time, and lags far behind.
@@ -41,15 +40,15 @@ def head_start() -> Iterator[None]:
 def _starting_prefect(port: int, ui: bool, scheduling: bool) -> Iterator[Starting]:
     workspace = Workspace.current()
     port, home = free_port(port), workspace.folder("prefect") / "server"
-    application = ["-m", "uvicorn", "--factory", "imm_flows.servers.applications:prefect"]
-    arguments = [*application, "--host", HOST, "--port", str(port), "--log-level", "error"]
     with ExitStack() as until_ready:
         until_ready.enter_context(workspace.lock("prefect"))
         # Prefect's state is only a log of runs, so one whose creation was cut short can go.
         if not (home / "created").exists():
             shutil.rmtree(home, ignore_errors=True)
             home.mkdir()
-        with Server("Prefect", arguments, _prefect_settings(home, port, ui, scheduling), port) as server:
+        with Server(
+            "Prefect", _uvicorn("prefect", port), _prefect_settings(home, port, ui, scheduling), port
+        ) as server:
 
             def ready() -> Server:
                 server.wait_until_healthy("/api/health")
@@ -69,7 +68,7 @@ def _prefect_settings(home: Path, port: int, ui: bool, scheduling: bool) -> dict
     return {f"PREFECT_SERVER_SERVICES_{name}": value for name, value in services.items()} | {
         "PREFECT_HOME": str(home),
         # Prefect's own address for it is not quoted, so a `?` in the path would put the file elsewhere.
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{quote(str(home / 'prefect.db'))}",
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": sqlite_uri(home / "prefect.db", "sqlite+aiosqlite"),
         "PREFECT_API_URL": f"http://{HOST}:{port}/api",
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_ENABLED": str(ui),
@@ -83,12 +82,12 @@ def _prefect_settings(home: Path, port: int, ui: bool, scheduling: bool) -> dict
 @contextmanager
 def mlflow_server(port: int = 0) -> Iterator[Server]:
     port = free_port(port)
-    workspace = Workspace.current()
-    store = os.environ.get("MLFLOW_TRACKING_URI") or workspace.tracking_uri()
-    arguments = ["-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    arguments += ["--no-serve-artifacts", "--default-artifact-root", workspace.artifacts.as_uri()]
-    # The address may hold a password, so it stays out of the process list.
-    environment = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with Server("MLflow", arguments, environment, port) as server:
+    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+    with Server("MLflow", _uvicorn("mlflow", port), environment, port) as server:
         server.wait_until_healthy("/health")
         yield server
+
+
+def _uvicorn(application: str, port: int) -> list[str]:
+    factory = f"imm_flows.servers.applications:{application}"
+    return ["-m", "uvicorn", "--factory", factory, "--host", HOST, "--port", str(port), "--log-level", "error"]

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from mlflow.entities import Experiment
 
@@ -53,11 +54,14 @@ def experiments_page(root: str) -> str:
 
 def with_views(store: Store) -> list[Experiment]:
     """The experiments of studies and projects, the one that ran last first."""
+    found = (one for one in store.experiments() if VIEW_TAG in one.tags)
+    return sorted(found, key=lambda one: view_of(one)["createdAt"], reverse=True)
 
-    def saved_at(experiment: Experiment) -> int:
-        return int(json.loads(experiment.tags[VIEW_TAG]).get("createdAt", 0))
 
-    return sorted((one for one in store.experiments() if VIEW_TAG in one.tags), key=saved_at, reverse=True)
+def view_of(experiment: Experiment) -> dict[str, Any]:
+    """MLflow takes a view either with a name and a date, or as its bare state."""
+    saved = experiment.tags[VIEW_TAG]
+    return {"createdAt": 0, "state": saved, **json.loads(saved)}
 
 
 def _quoted(column: str) -> str:

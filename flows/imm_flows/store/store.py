@@ -7,10 +7,10 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import cast
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 from filelock import Timeout
@@ -19,10 +19,11 @@ from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.db.db_types import DATABASE_ENGINES
-from requests import RequestException
-from sqlalchemy.exc import OperationalError
 
 from imm.errors import ImmError
+from imm_flows.environment import own_settings
+from imm_flows.store.failures import FAILURES, explained
+from imm_flows.store.failures import UnreachableError as UnreachableError
 from imm_flows.store.records import (
     DIGEST_TAG,
     DROPPED_TAG,
@@ -50,15 +51,12 @@ class DamagedError(ImmError):
     """A stored artifact is missing, or does not match its digest."""
 
 
-class UnreachableError(ImmError):
-    """The tracking store does not answer. Trying again may help."""
-
-
 class Store:
     def __init__(self, uri: str | None = None) -> None:
         self.workspace = Workspace.current()
-        self.uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or self.workspace.tracking_uri()
-        self.is_shared = bool(os.environ.get("MLFLOW_TRACKING_URI"))
+        named = uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self.is_shared = bool(named) and unquote(named or "") != f"sqlite:///{self.workspace.database}"
+        self.uri = named if named and self.is_shared else self.workspace.tracking_uri()
         self.is_server = urlsplit(self.uri).scheme.partition("+")[0] not in DATABASE_ENGINES
         with self.reaching():
             self.client = MlflowClient(self.uri, self.uri)
@@ -66,29 +64,26 @@ class Store:
         self._verified: dict[tuple[str, str], Path] = {}
         self._prefetched: dict[str, Run] = {}
         self._downloads = tempfile.TemporaryDirectory(prefix="imm-")
+        self._open = ExitStack()
 
     def __enter__(self) -> "Store":
+        self._open.enter_context(own_settings())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._open.close()
         self._downloads.cleanup()
-        if isinstance(error, MlflowException | RequestException | OperationalError):
-            with self.reaching():
-                raise error
+        if isinstance(error, FAILURES):
+            raise explained(error, self.uri) from None
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """Turn the failures of MLflow's client into one short message."""
+        """Use MLflow's client with our settings, and turn its failures into one short message."""
         try:
-            yield
-        except (MlflowException, RequestException, OperationalError) as error:
-            where = without_credentials(self.uri)
-            database = next((one for one in (error, error.__cause__) if isinstance(one, OperationalError)), None)
-            if not database and isinstance(error, MlflowException) and "API request to" not in str(error):
-                raise ImmError(f"MLflow at {where} refused: {without_credentials(str(error))[:300]}") from None
-            cause = without_credentials(str(database.orig if database else error)).splitlines()[0]
-            cause = "it does not answer" if "Max retries" in cause else cause[:200]
-            raise UnreachableError(f"Cannot use the MLflow store at {where}: {cause}.") from None
+            with own_settings():
+                yield
+        except FAILURES as error:
+            raise explained(error, self.uri) from None
 
     def experiment(self, name: str) -> str:
         """The id of the experiment of that name, created if need be. A deleted one blocks its name."""
@@ -131,12 +126,15 @@ class Store:
         """Spare `find` a request for each of these runs."""
         self._prefetched |= {run.data.tags[KEY_TAG]: run for run in self.runs(experiment, run_ids) if is_live(run)}
 
+    def began(self, run: Run) -> bool:
+        """Whether this workspace began the run. Only then do its locks show whether the run is still alive."""
+        return not self.is_shared or run.data.tags.get(WORKSPACE_TAG) == self.workspace.identity
+
     def close_abandoned(self) -> None:
         """Mark as killed the runs that this workspace began and no process is working on."""
-        own = f" and tags.`{WORKSPACE_TAG}` = '{self.workspace.identity}'" if self.is_shared else ""
         everywhere = [experiment.experiment_id for experiment in self.experiments()]
-        for run in list(self.search(everywhere, f"attributes.status = 'RUNNING'{own}")):
-            if re.fullmatch("[0-9a-f]{64}", key := run.data.tags.get(KEY_TAG, "")):
+        for run in list(self.search(everywhere, "attributes.status = 'RUNNING'")):
+            if self.began(run) and re.fullmatch("[0-9a-f]{64}", key := run.data.tags.get(KEY_TAG, "")):
                 with suppress(Timeout), self.workspace.lock(key).acquire(blocking=False):
                     if self.client.get_run(run.info.run_id).info.status == "RUNNING":
                         self.client.set_terminated(run.info.run_id, "KILLED")

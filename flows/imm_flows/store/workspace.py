@@ -2,31 +2,18 @@
 
 import os
 import platform
-import sqlite3
-from contextlib import closing
+import secrets
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from urllib.parse import quote
 
 from filelock import BaseFileLock, FileLock, Timeout
 from platformdirs import user_cache_path, user_data_path
 
 from imm.errors import ImmError
+from imm_flows.store.database import prepare, sqlite_uri
 from imm_flows.store.records import json_digest
-
-# Every place where MLflow keeps an artifact's absolute address.
-_ADDRESSES = (
-    ("experiments", "artifact_location"),
-    ("runs", "artifact_uri"),
-    ("logged_models", "artifact_location"),
-    ("model_versions", "source"),
-    ("model_versions", "storage_location"),
-)
-# Without these, finding a step by its key or the newest results reads every run.
-_INDEXES = """
-    CREATE INDEX imm_tags ON tags (key, value);
-    CREATE INDEX imm_runs ON runs (status, start_time);
-"""
 
 
 @dataclass(frozen=True)
@@ -47,10 +34,19 @@ class Workspace:
 
     def folder(self, name: str) -> Path:
         try:
-            (self.home / name).mkdir(parents=True, exist_ok=True)
+            if not (self.home / name).is_dir():
+                self._make_home()
+                (self.home / name).mkdir(exist_ok=True)
         except OSError as error:
             raise ImmError(f"Cannot use {self.home} as the workspace: {error.strerror}. Set IMM_HOME.") from error
         return self.home / name
+
+    def _make_home(self) -> None:
+        """A new workspace is private to its owner. One that is in use keeps the permissions that it was given."""
+        self.home.mkdir(0o700, parents=True, exist_ok=True)
+        if not any(self.home.iterdir()):
+            with suppress(PermissionError):  # It is someone else's folder, such as a mounted volume.
+                self.home.chmod(0o700)
 
     def lock(self, name: str) -> BaseFileLock:
         """A lock that the operating system releases when its process dies."""
@@ -75,52 +71,22 @@ class Workspace:
         """Where the step with this key keeps its files and epoch checkpoints until it is stored."""
         return self.folder("unfinished") / key
 
-    @property
+    @cached_property
     def identity(self) -> str:
-        """Tells this folder on this machine from others that use the same server."""
-        return json_digest([platform.node(), str(self.home)])[:16]
+        """Tells this folder on this machine from others that use the same server, even if their names are alike."""
+        token = self.folder("locks") / "identity"
+        with self.lock("identity"):
+            if not token.exists():
+                token.write_text(secrets.token_hex())
+            return json_digest([platform.node(), str(self.home), token.read_text()])[:16]
 
     def tracking_uri(self) -> str:
-        """Return the embedded store's address, creating the store or following a move first."""
+        """Return the embedded store's address, once the store is ready to use."""
         with self.lock("store"):
-            if not self.database.exists():
-                self._create()
-            self._follow_move()
-        return _sqlite_uri(self.database)
-
-    def _create(self) -> None:
-        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-        # An interrupted creation leaves a file that never opens, so it gets its name last.
-        for leftover in self.home.glob("mlflow.db.new*"):
-            leftover.unlink()
-        partial = self.home / "mlflow.db.new"
-        SqlAlchemyStore(_sqlite_uri(partial), self.artifacts.as_uri()).engine.dispose()
-        with closing(sqlite3.connect(partial)) as database:
-            database.executescript(_INDEXES)
-        partial.replace(self.database)
-
-    def _follow_move(self) -> None:
-        """Point a moved or copied workspace at its own artifacts. The default experiment says where it was."""
-        try:
-            with closing(sqlite3.connect(self.database, timeout=60)) as database, database:
-                query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
-                old = database.execute(query).fetchone()[0].removesuffix("0")
-                new = self.artifacts.as_uri() + "/"
-                for table, column in _ADDRESSES if old != new else ():
-                    database.execute(
-                        f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                        f"WHERE substr({column}, 1, length(:old)) = :old",
-                        {"old": old, "new": new},
-                    )
-        except sqlite3.Error as error:
-            raise ImmError(f"Cannot open the tracking store {self.database}: {error}.") from error
+            prepare(self.database, self.artifacts)
+        return sqlite_uri(self.database)
 
 
 def download_folder() -> Path:
     """Where data sets go that IMM_DATA_DIR does not have. Workspaces share it."""
     return user_cache_path("imm") / "data"
-
-
-def _sqlite_uri(path: Path) -> str:
-    return f"sqlite:///{quote(str(path))}"
