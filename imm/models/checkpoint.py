@@ -24,7 +24,8 @@ _FOLDER_FILES = ("*.safetensors.index.json", "model.safetensors", "*.index.json"
 
 def load_checkpoint(model: nn.Module, head: Sequence[str], path: Path) -> None:
     """Load the part of a checkpoint that fits the model. The head takes its size, and may be absent."""
-    state = _renamed(dict(_flattened(_read(path))), model.state_dict().keys(), head, path)
+    stored = dict(_flattened(_read(path)))
+    state = {name: stored[theirs] for name, theirs in stored_names(stored, model, head, path).items()}
     if head and head[0] in state:
         resize_head(model, head, len(state[head[0]]))
     wanted = model.state_dict(keep_vars=True)
@@ -57,8 +58,9 @@ def unwrapped(names: Collection[str]) -> dict[str, str]:
     return {short if counts[short] == 1 else name: name for name, short in bare.items()}
 
 
-def _renamed(stored: dict[str, Tensor], wanted: Collection[str], head: Sequence[str], path: Path) -> dict[str, Tensor]:
-    """Find the prefixes, one in the file and one in the model, under which most of the names agree."""
+def stored_names(stored: Collection[str], model: nn.Module, head: Sequence[str], path: Path) -> dict[str, str]:
+    """The checkpoint's name for each of the model's, under the two prefixes that make the most names agree."""
+    wanted = model.state_dict().keys()
     theirs, ours = unwrapped(stored), unwrapped(wanted)
     backbone = [short for short, name in ours.items() if name not in head]
     shared = [start for start in _prefixes(min(backbone, default="")) if all(n.startswith(start) for n in backbone)]
@@ -77,7 +79,7 @@ def _renamed(stored: dict[str, Tensor], wanted: Collection[str], head: Sequence[
     if rival := next((other for other, _ in best if other != outer and _unusual(other) == _unusual(outer)), None):
         raise ImmError(f"Checkpoint {path} has weights under both '{outer}' and '{rival}'. Save one of them alone.")
     inside = {inner + short.removeprefix(outer): name for short, name in theirs.items() if short.startswith(outer)}
-    return {ours.get(short, short): stored[name] for short, name in inside.items()}
+    return {ours.get(short, short): name for short, name in inside.items()}
 
 
 def _unusual(prefix: str) -> list[int]:

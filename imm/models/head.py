@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from imm.errors import ImmError
+from imm.models.adapters import fit_adapter_ranks
 from imm.models.flow import OTHER_PARAMETER, LastLayers
 from imm.models.flow import WEIGHT_LAYERS as WEIGHT_LAYERS
 from imm.models.outputs import Inputs, evaluating, logits_of, output_of
@@ -115,6 +116,7 @@ def load_state(model: nn.Module, state: Mapping[str, Tensor], *, strict: bool = 
 
     Returns the names that are missing from `state`, and those that the model does not have.
     """
+    fit_adapter_ranks(model, state)
     versioned: Any = OrderedDict(state)
     versioned._metadata = getattr(model.state_dict(), "_metadata", None)
     missing, extra = model.load_state_dict(versioned, strict)
