@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imm.data.images import ImageArrays
+from imm.data.images.files import ImageArrays
 from imm.data.labelled import Labelled, Source
 from imm.data.names import TORCHVISION_CLASSES
 from imm.errors import ImmError

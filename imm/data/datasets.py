@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from torch import Tensor
 from torch.utils.data import Subset
 
-from imm.data.images import fit_size, for_images, spread
-from imm.data.labelled import Labelled, Source, group_by_class
+from imm.data.images.files import fit_images, fit_size, for_images, spread
+from imm.data.images.pixels import ImagePreprocessing
+from imm.data.kind import Preprocessing
+from imm.data.labelled import Items, Labelled, Source, first_words, group_by_class
 from imm.data.names import class_name
-from imm.data.preprocessing import ImagePreprocessing, Preprocessing
+from imm.data.options import Options
 from imm.data.stores import Decoded, InputPool, Inputs, join_inputs, map_inputs, sha256
 from imm.errors import ImmError
 from imm.factories import load_factory
@@ -27,6 +30,33 @@ _TUPLES = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "test
 
 def read_dataset(reference: str) -> Source:
     """Call a factory that returns a Dataset, (train, test), (train, validation, test) or a dict of those."""
+    made = _make(reference)
+    classes = _class_names(made["train"])
+    labelled: dict[str, Any] = {
+        part: _scan(_Made(reference, part, dataset), f"{reference} ({part})", _class_names(dataset) or classes)
+        for part, dataset in made.items()
+    }
+    return Source(reference, **labelled)
+
+
+class _Made:
+    """A factory's Dataset. It may hold a lambda, which cannot be pickled, so a spawned worker makes it again."""
+
+    def __init__(self, reference: str, part: str, dataset: Any = None) -> None:
+        self.reference, self.part = reference, part
+        self.dataset = _make(reference)[part] if dataset is None else dataset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Made, (self.reference, self.part)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.dataset[row]
+
+
+def _make(reference: str) -> Mapping[str, Any]:
     factory = load_factory(reference)
     with _seeded(0), _blamed(reference):
         made = factory()
@@ -42,32 +72,34 @@ def read_dataset(reference: str) -> Source:
             f"{reference} must return a Dataset with a length, (train, test), (train, validation, test), "
             "or a dict with those keys."
         )
-    classes = _class_names(made["train"])
-    labelled = {
-        part: _scan(dataset, f"{reference} ({part})", _class_names(dataset) or classes)
-        for part, dataset in made.items()
-    }
-    return Source(reference, **labelled)
+    return made
 
 
 @dataclass(frozen=True)
-class _DatasetItems:
+class _DatasetItems(Items):
     dataset: Any
     name: str
     digests: Tensor
     first: Inputs | Image.Image
     is_random: bool
 
-    def fit(self, rows: Tensor) -> Preprocessing:
+    def hashes(self) -> NDArray[np.uint64]:
+        return first_words(self.digests)
+
+    def fit(self, rows: Tensor, options: Options) -> Preprocessing:
         if not isinstance(self.first, Image.Image):
+            if options.mean or options.std:
+                raise ImmError("`mean` and `std` scale images and tables, not a Dataset's tensors.")
+            options.refuse_image_size()
             return Preprocessing()
         with _seeded(0):
-            return fit_size([_item(self.dataset, self.name, row)[0].size for row in spread(rows)])
+            sizes = [_item(self.dataset, self.name, row)[0].size for row in spread(rows)]
+        return fit_images(fit_size(sizes), options)
 
     def row_bytes(self, preprocessing: Preprocessing) -> int:
         if isinstance(self.first, Image.Image):
             return math.prod(for_images(preprocessing).shape)
-        return sum(t.nbytes for t in (self.first.values() if isinstance(self.first, dict) else [self.first]))
+        return sum(t.nbytes for t in (self.first.values() if isinstance(self.first, Mapping) else [self.first]))
 
     def store(self, rows: Tensor, preprocessing: Preprocessing, stream: bool) -> InputPool:
         images = for_images(preprocessing) if isinstance(self.first, Image.Image) else None

@@ -6,30 +6,30 @@ import math
 import multiprocessing
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from imm.data.preprocessing import ImagePreprocessing, Preprocessing
+from imm.data.kind import Preprocessing
 from imm.errors import ImmError
 
-Inputs = Tensor | dict[str, Tensor]
+Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
 
 
 def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
     """Apply a function to a tensor, or to each tensor of a dict."""
-    if isinstance(inputs, dict):
+    if isinstance(inputs, Mapping):
         return {key: function(value) for key, value in inputs.items()}
     return function(inputs)
 
 
 def join_inputs(join: Callable[[list[Any]], Tensor], pieces: list[Any]) -> Inputs:
     """Stack or concatenate tensors, or dicts of them key by key."""
-    if isinstance(pieces[0], dict):
+    if isinstance(pieces[0], Mapping):
         return {key: join([piece[key] for piece in pieces]) for key in pieces[0]}
     return join(pieces)
 
@@ -42,7 +42,7 @@ def sha256(*parts: str | Inputs) -> str:
             digest.update(f"{part.dtype}{list(part.shape)}".encode())
             if part.numel():
                 digest.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        elif isinstance(part, dict):
+        elif isinstance(part, Mapping):
             digest.update("".join(sha256(key, part[key]) for key in sorted(part)).encode())
         else:
             digest.update(f"{len(part)}:{part}".encode())
@@ -55,7 +55,7 @@ def worker_count() -> int:
 
 
 class Reader(Protocol):
-    """Decodes inputs by row: images to uint8, anything else ready for the model."""
+    """Decodes inputs by row, to the compact form that their preprocessing finishes."""
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -69,12 +69,13 @@ class Reader(Protocol):
 class TensorReader:
     """Inputs that need no decoding."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs = inputs
-        self.shape = None if isinstance(inputs, dict) else tuple(inputs.shape[1:])
+    def __init__(self, inputs: Inputs, content: Inputs | None = None) -> None:
+        """`content` is what the inputs were made from, if the digest is to cover that instead."""
+        self.inputs, self.content = inputs, inputs if content is None else content
+        self.shape = None if isinstance(inputs, Mapping) else tuple(inputs.shape[1:])
 
     def __len__(self) -> int:
-        return len(next(iter(self.inputs.values())) if isinstance(self.inputs, dict) else self.inputs)
+        return len(next(iter(self.inputs.values())) if isinstance(self.inputs, Mapping) else self.inputs)
 
     def read(self, rows: Tensor) -> Any:
         if torch.equal(rows, torch.arange(len(self))):
@@ -82,7 +83,7 @@ class TensorReader:
         return map_inputs(lambda tensor: tensor[rows], self.inputs)
 
     def content_digest(self) -> str:
-        return sha256(self.inputs)
+        return sha256(self.content)
 
 
 class InputPool(ABC):
@@ -91,6 +92,8 @@ class InputPool(ABC):
     shape: tuple[int, ...] | None
     streams: bool
     holds_images: bool
+    lengths: Tensor | None = None
+    """Each row's length, where rows are padded to the longest of their batch."""
 
     @cached_property
     def digest(self) -> str:
@@ -121,7 +124,8 @@ class Decoded(InputPool):
 
     def __init__(self, reader: Reader, preprocessing: Preprocessing, *, stream: bool = False) -> None:
         self.reader, self.preprocessing = reader, preprocessing
-        self.shape, self.streams = reader.shape, stream
+        self.shape, self.streams = preprocessing.shape or reader.shape, stream
+        self.lengths = preprocessing.lengths(reader.inputs) if isinstance(reader, TensorReader) else None
         self.holds_images = self.shape is not None and len(self.shape) == 3
         self._kept: dict[torch.device, Inputs] = {}
 
@@ -130,9 +134,7 @@ class Decoded(InputPool):
 
     def read(self, chunks: Sequence[Tensor], device: torch.device, workers: int) -> Iterator[Inputs]:
         for inputs in self._stream(chunks, device, workers) if self.streams else self._gather(chunks, device):
-            if isinstance(self.preprocessing, ImagePreprocessing):
-                inputs = self.preprocessing.normalise(inputs)
-            yield inputs
+            yield self.preprocessing.finish(inputs)
 
     def _gather(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Any]:
         for rows in chunks:
@@ -190,6 +192,8 @@ class Joined(InputPool):
         self.owners = torch.repeat_interleave(torch.tensor([len(part) for part in rows]))
         self.streams = any(store.streams for store in stores)
         self.holds_images = all(store.holds_images for store in stores)
+        lengths = [store.lengths[part] for store, part in zip(stores, rows, strict=True) if store.lengths is not None]
+        self.lengths = torch.cat(lengths) if len(lengths) == len(stores) else None
 
     def _digest(self) -> str:
         return sha256(*(store.digest for store in self.stores), self.rows, self.owners)
@@ -207,7 +211,12 @@ class Joined(InputPool):
         ]
         for order, share in zip(orders, shares, strict=True):
             pieces = [next(reader) for reader, rows in zip(readers, share, strict=True) if len(rows)]
-            yield take(join_inputs(torch.cat, pieces), order.to(device))
+            yield take(join_inputs(torch.cat if self.lengths is None else _padded, pieces), order.to(device))
+
+
+def _padded(pieces: list[Tensor]) -> Tensor:
+    longest = max(piece.shape[1] for piece in pieces)
+    return torch.cat([torch.nn.functional.pad(piece, (0, longest - piece.shape[1])) for piece in pieces])
 
 
 def take(inputs: Inputs, rows: Tensor) -> Any:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from imm.data.examples import Examples, from_store
+from imm.data.kind import Preprocessing
 from imm.data.labelled import Items, Labelled, Source
 from imm.data.names import folded, natural_order
-from imm.data.preprocessing import ImagePreprocessing, Preprocessing, TablePreprocessing
+from imm.data.options import DEFAULTS
+from imm.data.options import Options as Options
 from imm.data.stores import sha256
 from imm.errors import ImmError
 
@@ -27,7 +29,7 @@ class Task:
 
 @dataclass(frozen=True)
 class TaskSequence:
-    """Tasks in the order of learning. `classes` has every class of the sources; a dict input has no shape."""
+    """Tasks in the order of learning. `classes` has every class of the sources; see `factory_shape`."""
 
     tasks: tuple[Task, ...]
     classes: tuple[str, ...]
@@ -39,35 +41,6 @@ class TaskSequence:
         for task in self.tasks:
             for examples in (task.train, task.validation, task.test):
                 examples.store.check(examples.rows)
-
-
-@dataclass(frozen=True)
-class Options:
-    """What all kinds of sequence share."""
-
-    validation: float = 0.1
-    """The share of each class's training examples that is held out, where the source has no such part."""
-    test: float = 0.2
-    """The share of each class that is held out for testing, where the source has no such part."""
-    seed: int = 0
-    max_per_class: int | None = None
-    order: Sequence[int] | None = None
-    """The tasks to learn, numbered from 1."""
-    preprocessing: Preprocessing | None = None
-    """A stored one to use as it is. By default it is fitted on the first task's training examples."""
-    images: ImagePreprocessing | None = None
-    """A pretrained model's own, which replaces the fitted one unless the data is a Dataset of tensors."""
-    image_size: int | None = None
-    mean: tuple[float, ...] = ()
-    """With `std`, replaces the fitted scaling: one value, or one for each channel or column."""
-    std: tuple[float, ...] = ()
-    centred: bool = False
-    """Scale images to about zero mean and unit deviation, not to [0, 1]."""
-    max_memory_mb: float = 1024
-    """Data that decodes to more than this is streamed."""
-
-
-DEFAULTS = Options()
 
 
 def split_by_class(
@@ -95,7 +68,7 @@ def permuted(source: Source, count: int, options: Options = DEFAULTS) -> TaskSeq
     first = sequence.tasks[0]
 
     def task(number: int) -> Task:
-        seed = _seed(options.seed, f"permutation {number}")
+        seed = seed_for(options.seed, f"permutation {number}")
         parts = (part.permute(seed) for part in (first.train, first.validation, first.test))
         return Task(f"task-{number}", first.classes, *parts)
 
@@ -148,10 +121,12 @@ class _Part:
 def _sequence(
     plans: Sequence[tuple[Source, tuple[str, ...]]], classes: tuple[str, ...], options: Options
 ) -> TaskSequence:
-    _refuse_respellings(classes)
+    refuse_respellings(classes)
     parts = {number: _parts(*plans[number - 1], options) for number in _numbers(len(plans), options)}
-    first = next(iter(parts.values()))[0]
-    preprocessing = options.preprocessing or _fit(first, options)
+    first, *later = (task[0] for task in parts.values())
+    preprocessing = options.preprocessing or first.items.fit(first.rows, options)
+    for train in () if options.preprocessing else later:
+        preprocessing = train.items.extend(train.rows, preprocessing)
     size = sum(len(part.rows) * part.items.row_bytes(preprocessing) for task in parts.values() for part in task)
     stream = size > options.max_memory_mb * 2**20
 
@@ -162,39 +137,15 @@ def _sequence(
     shapes = {part.store.shape for task in tasks for part in (task.train, task.validation, task.test)}
     if len(shapes) > 1:
         raise ImmError(f"One model cannot take inputs of the shapes {' and '.join(sorted(map(str, shapes)))}.")
-    return TaskSequence(tasks, classes, preprocessing, shapes.pop())
+    return TaskSequence(tasks, classes, preprocessing, shapes.pop() or preprocessing.factory_shape)
 
 
-def _refuse_respellings(classes: Sequence[str]) -> None:
+def refuse_respellings(classes: Sequence[str]) -> None:
     """Cat and cat are most likely one class. Single letters are spared, since A and a may well be two."""
     spellings: dict[str, str] = {}
     for name in classes:
         if len(name) > 1 and (other := spellings.setdefault(folded(name), name)) != name:
             raise ImmError(f"The classes {other!r} and {name!r} look like one. Spell them alike, or rename one.")
-
-
-def _fit(train: _Part, options: Options) -> Preprocessing:
-    preprocessing = train.items.fit(train.rows)
-    if options.centred and isinstance(preprocessing, ImagePreprocessing):
-        preprocessing = _scaled(preprocessing, (0.5,), (0.25,))
-    if options.images and preprocessing != Preprocessing():
-        preprocessing = options.images
-    if options.mean or options.std:
-        preprocessing = _scaled(preprocessing, options.mean or (0.0,), options.std or (1.0,))
-    if options.image_size is None:
-        return preprocessing
-    if not isinstance(preprocessing, ImagePreprocessing):
-        raise ImmError("`image_size` resizes images, not tables or a Dataset's tensors.")
-    return replace(preprocessing, size=(options.image_size, options.image_size))
-
-
-def _scaled(preprocessing: Preprocessing, mean: tuple[float, ...], std: tuple[float, ...]) -> Preprocessing:
-    if not isinstance(preprocessing, ImagePreprocessing | TablePreprocessing):
-        raise ImmError("`mean` and `std` scale images and tables, not a Dataset's tensors.")
-    size = preprocessing.channels if isinstance(preprocessing, ImagePreprocessing) else len(preprocessing.columns)
-    if not {len(mean), len(std)} <= {1, size}:
-        raise ImmError(f"`mean` and `std` need one value, or one for each of the {size} channels or columns.")
-    return replace(preprocessing, mean=mean, std=std)
 
 
 def _parts(source: Source, classes: tuple[str, ...], options: Options) -> list[_Part]:
@@ -205,7 +156,7 @@ def _parts(source: Source, classes: tuple[str, ...], options: Options) -> list[_
 
     def shuffled(labelled: Labelled, name: str) -> Tensor:
         rows = labelled.rows.get(name, torch.arange(0))
-        generator = torch.Generator().manual_seed(_seed(options.seed, f"class {name}"))
+        generator = torch.Generator().manual_seed(seed_for(options.seed, f"class {name}"))
         return rows[torch.randperm(len(rows), generator=generator)]
 
     def part(items: Items, by_class: list[Tensor]) -> _Part:
@@ -219,16 +170,16 @@ def _parts(source: Source, classes: tuple[str, ...], options: Options) -> list[_
         if brought:
             parts.append(part(brought.items, [shuffled(brought, name) for name in classes]))
         else:
-            cuts = [len(rows) - _held_out(len(rows), share) for rows in left]
+            cuts = [len(rows) - held_out_count(len(rows), share) for rows in left]
             parts.append(part(source.train.items, [rows[cut:] for rows, cut in zip(left, cuts, strict=True)]))
             left = [rows[:cut] for rows, cut in zip(left, cuts, strict=True)]
     return [part(source.train.items, left), *reversed(parts)]
 
 
-def _held_out(count: int, share: float) -> int:
+def held_out_count(count: int, share: float) -> int:
     """At least one example if any are asked for, but never a class's last."""
     return min(max(round(count * share), 1), count - 1) if share > 0 else 0
 
 
-def _seed(seed: int, purpose: str) -> int:
+def seed_for(seed: int, purpose: str) -> int:
     return int(sha256(str(seed), purpose)[:15], 16)

@@ -8,40 +8,63 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from imm.data.cells import TABLE_SUFFIXES, column_places, numbers, read_frame
-from imm.data.examples import Examples, from_store, from_tensors
-from imm.data.images import ImageFiles, for_images, image_files, opened
+from imm.data.examples import Examples, from_encoded, from_store
+from imm.data.folders import File, is_note, tree_of
+from imm.data.images.files import ImageFiles, for_images
+from imm.data.images.listed import listed_images
+from imm.data.images.pixels import IMAGE_COLUMN, ImagePreprocessing
+from imm.data.kind import Preprocessing
 from imm.data.names import natural_order
-from imm.data.preprocessing import Preprocessing
-from imm.data.tables import for_tables
+from imm.data.options import AS_USUAL
+from imm.data.stores import Inputs
+from imm.data.tables.files import is_table, read_frame
 from imm.errors import ImmError
+
+_PATH_COLUMNS = (IMAGE_COLUMN, "path", "file", "filename", "file_name", "filepath", "image_path", "label")
 
 
 def read_inputs(path: Path, preprocessing: Preprocessing) -> tuple[list[str], Examples]:
-    """Read an image, a folder tree of images, or a table. Returns item names, and examples labelled 0."""
+    """Read an image, a folder or zip of images, or a table. Returns item names, and examples labelled 0."""
     if not path.exists():
         raise ImmError(f"{path} does not exist.")
-    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
-        frame = read_frame(path, for_tables(preprocessing, path).columns)
-        inputs = frame_inputs(frame, preprocessing, str(path))
-        return [f"row {row}" for row in frame.index], from_tensors(inputs, torch.zeros(len(frame)).long())
-    paths = natural_order(image_files(path)) if path.is_dir() else [str(path)]
-    names = [Path(file).relative_to(path if path.is_dir() else path.parent).as_posix() for file in paths]
-    store = ImageFiles.hashed(paths).store(torch.arange(len(paths)), preprocessing, stream=True)
-    return names, from_store(store, torch.zeros(len(paths)))
+    files: dict[str, File] = {path.name: path}
+    if path.is_dir() or path.suffix.lower() == ".zip":
+        files = {"/".join(parts): file for parts, file in tree_of(path).items() if not is_note(parts[-1])}
+    if not files:
+        raise ImmError(f"{path} holds no images.")
+    names = natural_order(files)
+    images = [files[name] for name in names]
+    if len(names) == 1 and is_table(table := images[0]):
+        listed = isinstance(preprocessing, ImagePreprocessing)
+        if not preprocessing.signature:
+            raise ImmError(f"{path} is a table, but the model takes {preprocessing.takes}.")
+        frame = read_frame(table, _PATH_COLUMNS if listed else [column.name for column in preprocessing.signature])
+        names = [f"row {row}" for row in frame.index]
+        if not listed:
+            return names, from_encoded(preprocessing.encode(frame, table), preprocessing)
+        if not (images := listed_images(frame, table, {}, AS_USUAL) or []):
+            raise ImmError(f"{path} is a table without paths of images, but the model takes images.")
+    store = ImageFiles.hashed(images).store(torch.arange(len(images)), preprocessing, stream=True)
+    return names, from_store(store, torch.zeros(len(images)))
 
 
 def image_inputs(images: Sequence[Image.Image | bytes], preprocessing: Preprocessing) -> Tensor:
     """A batch of model inputs from PIL images, or from the bytes of image files."""
     prepare = for_images(preprocessing)
-    pixels = torch.empty(len(images), *prepare.shape, dtype=torch.uint8)
-    for place, image in enumerate(images):
-        with opened(image, f"Image {place + 1}") as source:
-            pixels[place] = prepare.pixels(source)
-    return prepare.normalise(pixels)
+    return prepare.finish(prepare.encode(numbered(column_of(images, IMAGE_COLUMN)), "The input"))
 
 
-def frame_inputs(frame: pd.DataFrame, preprocessing: Preprocessing, name: str = "The input") -> Tensor:
+def frame_inputs(frame: pd.DataFrame, preprocessing: Preprocessing, name: str = "The input") -> Inputs:
     """A batch of model inputs from the model's columns of a table. Other columns are not read."""
-    table = for_tables(preprocessing, name)
-    return table.scale(numbers(frame.iloc[:, column_places(frame.columns, table.columns, name)], name))
+    inputs: Inputs = preprocessing.finish(preprocessing.encode(numbered(frame), name))
+    return inputs
+
+
+def numbered(frame: pd.DataFrame) -> pd.DataFrame:
+    """Messages name a row by its number, since the frame's own index can hold a user's data."""
+    return frame.set_axis(range(1, len(frame) + 1))
+
+
+def column_of(items: Sequence[object], name: str) -> pd.DataFrame:
+    """A frame of one column that holds the objects themselves, even those that pandas would take for arrays."""
+    return pd.Series(dict(enumerate(items)), dtype=object).to_frame(name)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from imm.data.examples import Examples
+from imm.data.passes import batch_size_for as batch_size_for
+from imm.data.passes import in_order
+from imm.data.stores import Inputs
 from imm.hardware import device_of, fast_products
 from imm.models.outputs import evaluating, logits_of
 from imm.models.small_maps import fast_small_maps
 from imm.training.losses import Softmaxes, restrictor
-
-_VALUES_IN_BATCH = 2**20
 
 
 class Score(NamedTuple):
@@ -20,20 +21,16 @@ class Score(NamedTuple):
     loss: float
 
 
-def batch_size_for(examples: Examples) -> int:
-    """A batch size for passes without gradients that keeps activations small, whatever the input's size."""
-    inputs, _ = next(iter(examples.select(torch.arange(1)).batches(1)))
-    return max(8, min(1024, _VALUES_IN_BATCH // inputs.numel())) if isinstance(inputs, Tensor) else 32
-
-
 @torch.no_grad()
 def logit_batches(model: nn.Module, examples: Examples) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield logits and labels in order, from the model in evaluation mode."""
+
+    def logits(inputs: Inputs) -> Tensor:
+        with fast_products():
+            return logits_of(model, inputs)
+
     with evaluating(model), fast_small_maps(model):
-        for inputs, labels in examples.batches(batch_size_for(examples), device=device_of(model)):
-            with fast_products():
-                logits = logits_of(model, inputs)
-            yield logits, labels
+        yield from in_order(logits, examples, device_of(model))
 
 
 def score(model: nn.Module, examples: Examples, softmaxes: Softmaxes = ()) -> Score:

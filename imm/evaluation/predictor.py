@@ -1,20 +1,20 @@
-"""A classifier that takes raw images or table rows and answers with class names."""
+"""A classifier that takes raw images, table rows or texts, and answers with class names."""
 
-import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from imm.data.preprocessing import Preprocessing, TablePreprocessing
-from imm.data.unlabelled import frame_inputs, image_inputs
+from imm.data.examples import from_encoded
+from imm.data.images.pixels import IMAGE_COLUMN as IMAGE_COLUMN
+from imm.data.kind import Preprocessing
+from imm.data.passes import in_order
+from imm.data.unlabelled import numbered
 from imm.hardware import device_of
 from imm.models.outputs import logits_of
-
-IMAGE_COLUMN = "image"
-IMAGES_AT_ONCE, ROWS_AT_ONCE = 32, 8192
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,18 @@ class Predictor:
     """The name of each output that competes."""
 
     def predict(self, model_input: pd.DataFrame) -> pd.DataFrame:
-        """Take a table's rows, or an `image` column of files' bytes, plain or in base64."""
-        if isinstance(self.preprocessing, TablePreprocessing):
-            batches: Iterable[Tensor] = frame_inputs(model_input, self.preprocessing).split(ROWS_AT_ONCE)
-        else:
-            images = [base64.b64decode(one) if isinstance(one, str) else one for one in model_input[IMAGE_COLUMN]]
-            starts = range(0, len(images), IMAGES_AT_ONCE)
-            batches = (image_inputs(images[start : start + IMAGES_AT_ONCE], self.preprocessing) for start in starts)
-        with torch.no_grad():
-            return self.name(logits_of(self.model, batch.to(device_of(self.model))) for batch in batches)
+        """Take a table's rows, or an `image` column of files' bytes, plain or in base64. Answers keep their index."""
+        return self.name(self.logits(model_input)).set_axis(model_input.index)
+
+    @torch.no_grad()
+    def logits(self, frame: pd.DataFrame) -> Iterator[Tensor]:
+        """Every output of the model, for runs of the frame's rows in order."""
+        frame, step = numbered(frame), self.preprocessing.rows_at_once
+        for start in range(0, len(frame), step):
+            encoded = self.preprocessing.encode(frame.iloc[start : start + step], "The input")
+            examples = from_encoded(encoded, self.preprocessing)
+            for logits, _ in in_order(partial(logits_of, self.model), examples, device_of(self.model)):
+                yield logits
 
     def name(self, logits: Iterable[Tensor]) -> pd.DataFrame:
         """The likeliest class of each example in these batches, and its probability."""

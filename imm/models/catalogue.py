@@ -4,24 +4,28 @@ import difflib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torch import nn
 
-from imm.data.preprocessing import ImagePreprocessing
+from imm.data.images.pixels import ImagePreprocessing
+from imm.data.names import is_encoder
 from imm.errors import ImmError
 from imm.factories import load_factory
 from imm.models.builtin import cnn, mlp
+from imm.models.text import text_classifier
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn}
 
 
-def locate(name: str) -> tuple[Literal["built-in", "factory", "torchvision", "timm"], str]:
+def locate(name: str) -> tuple[Literal["built-in", "factory", "torchvision", "timm", "transformers"], str]:
     """Say where a model comes from. A bare name is torchvision's if it has one, and otherwise timm's."""
     if name in BUILT_IN:
         return "built-in", name
     if ":" in name:
         return "factory", name
+    if is_encoder(name):
+        return "transformers", name
     library, _, bare = name.rpartition("/")
     known = list(BUILT_IN)
     if library in ("", "torchvision") and "." not in bare:
@@ -39,7 +43,11 @@ def locate(name: str) -> tuple[Literal["built-in", "factory", "torchvision", "ti
     near = difflib.get_close_matches(bare, known, 1)
     raise ImmError(
         f"Unknown model '{name}'. "
-        + (f"Did you mean '{near[0]}'?" if near else "Use mlp, cnn, a torchvision or timm name, or FILE.py:FACTORY.")
+        + (
+            f"Did you mean '{near[0]}'?"
+            if near
+            else "Use mlp, cnn, a torchvision or timm name, OWNER/ENCODER or FILE.py:FACTORY."
+        )
     )
 
 
@@ -50,7 +58,7 @@ def build_model(
     options: Mapping[str, Any] | None = None,
     pretrained: bool = False,
 ) -> nn.Module:
-    """Build a network. A torchvision or timm network keeps its own number of outputs."""
+    """Build a network. A torchvision or timm network keeps its own number of outputs, if it has any."""
     source, bare = locate(name)
     factory: Callable[..., nn.Module]
     if source == "timm":
@@ -61,11 +69,16 @@ def build_model(
         import torchvision
 
         factory = partial(torchvision.models.get_model, bare, weights="DEFAULT" if pretrained else None)
+    elif source == "transformers":
+        factory = partial(text_classifier, bare, pretrained)
     else:
         if pretrained and source == "built-in":
             raise ImmError(f"There are no published weights for '{name}'. Give it a checkpoint.")
         factory = BUILT_IN[bare] if source == "built-in" else load_factory(bare)
-    return call_factory(name, factory, {"input_shape": input_shape, "num_classes": num_classes}, options or {})
+    model: Any = call_factory(name, factory, {"input_shape": input_shape, "num_classes": num_classes}, options or {})
+    if source == "timm" and getattr(model, "num_classes", None) == 0:  # as DINOv2 and SigLIP are published
+        model.reset_classifier(max(1, num_classes))
+    return cast(nn.Module, model)
 
 
 def call_factory(
@@ -103,6 +116,7 @@ def own_preprocessing(name: str) -> ImagePreprocessing | None:
                 std=tuple(config.std),
                 crop=config.crop_pct,
                 interpolation=config.interpolation,
+                crop_mode=config.crop_mode,
             )
     if source == "torchvision":
         import torchvision

@@ -1,19 +1,20 @@
 """The study file's `tasks:` section."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from imm.data.names import BUILT_IN
+from imm.data.names import BUILT_IN, ColumnKind
 from imm.errors import ImmError
 from imm.factories import is_reference
 from imm_flows.config.section import Section, resolve_path, resolve_reference
 
 if TYPE_CHECKING:
     from imm.data.labelled import Source
-    from imm.data.preprocessing import ImagePreprocessing
+    from imm.data.options import Options
     from imm.data.tasks import TaskSequence
 
 MAX_TASKS = 1000
@@ -55,7 +56,7 @@ class Tasks(Section):
     """The data, and how it is cut into tasks."""
 
     source: SourceName | None = None
-    """digits, mnist, fashion-mnist, cifar10, cifar100, a folder of class folders, a table or file.py:name."""
+    """digits, mnist, fashion-mnist, cifar10, cifar100, a folder or zip of class folders, a table or file.py:name."""
     split: Annotated[int | tuple[tuple[str, ...], ...] | None, BeforeValidator(_check_split)] = None
     """Cut the source by class: a number of tasks, or each task's classes."""
     permutations: Annotated[Count, Field(le=MAX_TASKS)] | None = None
@@ -84,6 +85,10 @@ class Tasks(Section):
     """A table's label column."""
     ignore: tuple[str, ...] = ()
     """A table's columns that are not features, such as ids."""
+    columns: dict[str, ColumnKind] = {}
+    """What to take a table's columns for, where their values do not make that plain."""
+    classes: tuple[Annotated[str, BeforeValidator(lambda name: str(name))], ...] = ()
+    """Labels or folders that are real classes although they do not look it, such as "NULL"."""
     max_memory_mb: float = Field(1024, ge=0)
     """Images and Datasets that decode to more than this are streamed from disk, with the same results."""
 
@@ -114,31 +119,20 @@ class Tasks(Section):
             return len(self.split)
         return self.split or self.permutations or len(self.sources)
 
-    def load(
-        self,
-        *,
-        download_dir: Path,
-        images: "ImagePreprocessing | None" = None,
-        mean: tuple[float, ...] = (),
-        std: tuple[float, ...] = (),
-        centred: bool = False,
-    ) -> "TaskSequence":
-        """Read the data. `images` is the model's own preprocessing; a Dataset's tensors never take it."""
+    def load(self, *, download_dir: Path, expected: "Options | None" = None) -> "TaskSequence":
+        """Read the data. `expected` says how the model takes its inputs."""
         from imm.data import tasks
 
         names = [self.source] if self.source else self.sources
         tests = self.test_sources or [self.test_source] * len(names)
         sources = [self._open(name, test, download_dir) for name, test in zip(names, tests, strict=True)]
-        options = tasks.Options(
+        options = replace(
+            expected or tasks.Options(),
             validation=self.validation,
             test=self.test,
             seed=self.seed,
             max_per_class=self.max_per_class,
             order=self.order,
-            images=images,
-            mean=mean,
-            std=std,
-            centred=centred,
             image_size=self.image_size,
             max_memory_mb=self.max_memory_mb,
         )
@@ -154,7 +148,9 @@ class Tasks(Section):
         return sequence
 
     def _open(self, name: str, test: str | None, download_dir: Path) -> "Source":
+        from imm.data.options import Reading
         from imm.data.sources import open_source, with_test
 
-        read = partial(open_source, download_dir=download_dir, label=self.label, ignore=self.ignore)
+        reading = Reading(self.label, self.ignore, self.columns, self.classes)
+        read = partial(open_source, download_dir=download_dir, reading=reading)
         return read(name) if test is None else with_test(read(name), read(test))

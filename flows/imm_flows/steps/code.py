@@ -15,7 +15,7 @@ _PACKAGES = {"imm": Path(imm.__file__).parent, "imm_flows": Path(imm_flows.__fil
 # These only list choices. A step names the module that it chose, so changing another leaves its key alone.
 _REGISTRIES = {"imm.methods.learners", "imm.merging.rules", "imm.merging.methods"}
 # Data enters a key by its content. Of the code in imm.data, only what turns that content into batches counts.
-_SERVING_DATA = {"examples", "augmentation", "stores", "preprocessing"}
+_SERVING_DATA = {"examples", "augmentation", "stores", "passes", "kind", "pixels", "encoding", "tokens"}
 
 
 def code_digest(places: tuple[str, ...]) -> str:

@@ -6,13 +6,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from imm.data.batches import LabelledBatch
 from imm.data.examples import Examples
-from imm.data.names import folded
+from imm.data.labelled import Source
+from imm.data.names import ColumnKind, folded
+from imm.data.options import Reading
+from imm.data.packing import packed, unpacked
 from imm.data.preprocessing import ImagePreprocessing, preprocessing_from_json
-from imm.data.sources import read_task
+from imm.data.sources import read_path, read_task
 from imm.data.tasks import Options, TaskSequence
 from imm.errors import ImmError
 from imm.factories import is_reference
@@ -28,16 +33,27 @@ DATA_CODE = ("imm.data.sources", "imm_flows.steps.data")
 Part = Literal["train", "validation", "test"]
 
 
-class Data(BaseModel):
+class Expected(BaseModel):
+    """How a model takes its inputs. The fields are those of `Options`."""
+
     model_config = ConfigDict(frozen=True)
 
     images: dict[str, Any] | None = None
-    """A trained model's own preprocessing."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     centred: bool = False
+    channels: int | None = None
+    plain_tables: bool = True
+    encoder: str | None = None
 
-    def load(self, images: ImagePreprocessing | None) -> TaskSequence:
+    def options(self) -> Options:
+        fields = self.model_dump(include=set(Expected.model_fields) - {"images"})
+        images = cast(ImagePreprocessing, preprocessing_from_json(self.images)) if self.images else None
+        return Options(images=images, **fields)
+
+
+class Data(Expected):
+    def load(self) -> TaskSequence:
         raise NotImplementedError
 
     @property
@@ -53,7 +69,7 @@ class Data(BaseModel):
         for index, task in enumerate(self.sequence().tasks):
             classes = tuple(f"{task.name}/{name}" if own_outputs else name for name in task.classes)
             digest = json_digest([getattr(task, part).digest, classes])
-            data = cast(StudyData | BatchData, self)
+            data = cast(StudyData | BatchRows | BatchData, self)
             splits.append(Split(digest=digest, data=data, index=index, part=part, name=task.name, classes=classes))
         return tuple(splits)
 
@@ -61,10 +77,8 @@ class Data(BaseModel):
 class StudyData(Data):
     tasks: Tasks
 
-    def load(self, images: ImagePreprocessing | None) -> TaskSequence:
-        return self.tasks.load(
-            download_dir=download_folder(), images=images, mean=self.mean, std=self.std, centred=self.centred
-        )
+    def load(self) -> TaskSequence:
+        return self.tasks.load(download_dir=download_folder(), expected=self.options())
 
     @property
     def is_users_code(self) -> bool:
@@ -73,8 +87,50 @@ class StudyData(Data):
         return any(is_reference(source) for source in sources if source)
 
 
+class BatchFiles(BaseModel):
+    """One labelled folder, zip or table of a project, and how to read it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    path: Path
+    label: str
+    ignore: tuple[str, ...]
+    columns: dict[str, ColumnKind]
+    declared: tuple[str, ...]
+    known: tuple[str, ...]
+    """The champion's classes, whose spelling wins over another letter case."""
+    rename: dict[str, str]
+
+    def read(self, *, afresh: bool = False) -> tuple[Source, LabelledBatch]:
+        if afresh:
+            forget_data()
+        return _read_files(self.model_dump_json())
+
+
+class BatchRows(Data):
+    """The examples that a project learns from a batch, in a training and a validation part."""
+
+    files: BatchFiles
+    held_out: float
+    seed: int
+    skipped: str
+    """Which examples were seen before, from `packed_mask`."""
+    preprocessing: dict[str, Any]
+
+    def load(self) -> TaskSequence:
+        _, batch = self.files.read()
+        bits = np.unpackbits(np.frombuffer(unpacked(self.skipped), np.uint8), count=len(batch.fingerprints))
+        preprocessing = preprocessing_from_json(self.preprocessing)
+        task = batch.cut(self.held_out, self.seed, bits.astype(bool)).task(self.files.path.name, preprocessing)
+        return TaskSequence((task,), task.classes, preprocessing, preprocessing.factory_shape)
+
+
+def packed_mask(mask: np.ndarray) -> str:
+    return packed(np.packbits(mask).tobytes())
+
+
 class BatchData(Data):
-    """One labelled folder or table of a project. Its test part is what the gate holds out."""
+    """A batch in three parts, as the records of earlier releases refer to it."""
 
     path: Path
     label: str
@@ -87,16 +143,13 @@ class BatchData(Data):
     known: tuple[str, ...] = ()
     """The champion's classes, whose spelling wins over another letter case."""
 
-    def load(self, images: ImagePreprocessing | None) -> TaskSequence:
-        options = Options(
+    def load(self) -> TaskSequence:
+        options = replace(
+            self.options(),
             validation=0.1 if self.held_out else 0,
             test=self.held_out,
             seed=self.seed,
             preprocessing=preprocessing_from_json(self.preprocessing) if self.preprocessing else None,
-            images=images,
-            mean=self.mean,
-            std=self.std,
-            centred=self.centred,
             image_size=self.image_size,
         )
         task, preprocessing = read_task(self.path, options, label=self.label, ignore=self.ignore)
@@ -108,7 +161,7 @@ class BatchData(Data):
 class Split(Content):
     """One task's training, validation or test examples."""
 
-    data: StudyData | BatchData
+    data: StudyData | BatchRows | BatchData
     index: int
     part: Part
     name: str
@@ -131,11 +184,19 @@ class Split(Content):
         return [rows[name] for name in self.classes]
 
 
-def expected_by(model: Model) -> dict[str, Any]:
-    """The fields of `Data` that say how this model takes its inputs."""
-    images = own_preprocessing(model.name) if model.has_weights else None
-    scaling = {"mean": model.mean, "std": model.std, "centred": model.name == "cnn"}
-    return {"images": images.to_json() if images else None, **scaling}
+def expected_by(model: Model, *, fitted: bool = False) -> dict[str, Any]:
+    """The fields of `Expected`. For preprocessing that is `fitted` already, timm need not be imported."""
+    images = own_preprocessing(model.name) if model.has_weights and not fitted else None
+    channels = model.options.get("in_chans")
+    return Expected(
+        images=images.to_json() if images else None,
+        mean=model.mean,
+        std=model.std,
+        centred=model.name == "cnn",
+        channels=channels if isinstance(channels, int) else None,
+        plain_tables=":" in model.name or model.checkpoint is not None,
+        encoder=model.encoder,
+    ).model_dump()
 
 
 def softmaxes(splits: Sequence[Split], outputs: Sequence[str], own: bool) -> Softmaxes:
@@ -145,15 +206,25 @@ def softmaxes(splits: Sequence[Split], outputs: Sequence[str], own: bool) -> Sof
 
 def forget_data() -> None:
     """Read the files again next time, since they may have changed."""
+    _read_files.cache_clear()
     _read.cache_clear()
     _checked.cache_clear()
+
+
+@lru_cache(maxsize=2)
+def _read_files(described: str) -> tuple[Source, LabelledBatch]:
+    files = BatchFiles.model_validate_json(described)
+    classes = (*files.declared, *files.known, *files.rename)
+    with progress_bar("Reading the data"):
+        source = read_path(files.path, Reading(files.label, files.ignore, files.columns, classes, skip_empty=True))
+        return source, LabelledBatch(source, files.known, files.rename)
 
 
 @lru_cache(maxsize=2)
 def _read(kind: type[Data], described: str) -> TaskSequence:
     data = kind.model_validate_json(described)
     with progress_bar("Reading the data"):
-        return data.load(cast(ImagePreprocessing, preprocessing_from_json(data.images)) if data.images else None)
+        return data.load()
 
 
 @lru_cache(maxsize=2)

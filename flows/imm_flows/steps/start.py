@@ -1,5 +1,6 @@
 """The weights that a sequence starts from."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,7 +18,7 @@ from imm_flows.steps.data import Split
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Content, file_digest
+from imm_flows.store.records import Content, file_digest, json_digest
 
 
 class File(Content):
@@ -25,8 +26,12 @@ class File(Content):
 
     @classmethod
     def at(cls, path: Path) -> "File":
+        """A file, a folder of files, or an index with the shards beside it."""
         try:
-            return cls(digest=file_digest(path), path=path.absolute())
+            folder = path.parent if path.is_file() and path.name.endswith(".index.json") else path
+            files = sorted(filter(Path.is_file, folder.iterdir())) if folder.is_dir() else None
+            digest = file_digest(path) if files is None else json_digest(list(map(file_digest, files)))
+            return cls(digest=digest, path=path.absolute())
         except OSError as error:
             raise ImmError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -47,6 +52,11 @@ class Start(Step):
 
     def code(self) -> tuple[str, ...]:
         return (__name__, Network.__module__)
+
+    def params(self) -> Mapping[str, object]:
+        """Preprocessing can hold a whole tokeniser, which the record keeps."""
+        shown = {name: value for name, value in super().params().items() if not name.startswith("preprocessing.")}
+        return shown | {"preprocessing": self.preprocessing["kind"]}
 
     def compute(self, work: Work) -> Values:
         details = {"preprocessing": self.preprocessing}

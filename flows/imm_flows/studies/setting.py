@@ -8,13 +8,13 @@ from imm_flows.studies.config import Study
 
 class Setting:
     def __init__(self, study: Study) -> None:
-        model = study.model
-        self.data = StudyData(tasks=study.tasks, **expected_by(model))
+        self.data = StudyData(tasks=study.tasks, **expected_by(study.model))
+        sequence = self.data.sequence()
+        self.model = model = study.model.for_inputs(sequence.preprocessing.kind)
         self.task_identity = model.head == "per-task"
         self.train = self.data.splits("train", self.task_identity)
         self.validation = self.data.splits("validation", self.task_identity)
         self.test = self.data.splits("test", self.task_identity)
-        sequence = self.data.sequence()
         self.preprocessing = sequence.preprocessing.to_json()
         self.input_shape = sequence.input_shape
         self.checkpoint = File.at(model.checkpoint) if model.checkpoint else None

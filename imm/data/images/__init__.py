@@ -1,0 +1,1 @@
+"""Images: from files, folders and zips to pixels."""

@@ -1,0 +1,51 @@
+"""Passes over examples without gradients, which may batch them in whatever way is quickest."""
+
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from imm.data.examples import BATCHES_IN_WINDOW, Examples
+from imm.data.stores import Inputs
+
+_VALUES_IN_BATCH = 2**20
+_TOKENS_IN_BATCH = 2**12
+
+T = TypeVar("T")
+
+
+def batch_size_for(examples: Examples) -> int:
+    """A batch size for passes without gradients that keeps activations small, whatever the input's size."""
+    if examples.store.lengths is not None:
+        return max(8, min(64, _TOKENS_IN_BATCH // int(examples.store.lengths[examples.rows].max())))
+    inputs, _ = next(iter(examples.select(torch.arange(1)).batches(1)))
+    return max(8, min(1024, _VALUES_IN_BATCH // inputs.numel())) if isinstance(inputs, Tensor) else 32
+
+
+def by_length(examples: Examples) -> Examples:
+    """The examples in the order that needs least padding, for sums in which the order does not matter."""
+    lengths = examples.store.lengths
+    return examples if lengths is None else examples.select(lengths[examples.rows].argsort(stable=True))
+
+
+def in_order(
+    function: Callable[[Inputs], T], examples: Examples, device: str | torch.device = "cpu", batch_size: int = 0
+) -> Iterator[tuple[T, Tensor]]:
+    """Yield `function(inputs)` and the labels for runs of examples, in order, with texts batched by length.
+
+    The function returns a tensor, or a tuple, list or dict of them, with a row of fixed shape for each example.
+    """
+    if not len(examples):
+        return
+    batch_size, lengths = batch_size or batch_size_for(examples), examples.store.lengths
+    if lengths is None:
+        yield from ((function(inputs), labels) for inputs, labels in examples.batches(batch_size, device=device))
+        return
+    for window in torch.arange(len(examples)).split(batch_size * BATCHES_IN_WINDOW):
+        order = lengths[examples.rows[window]].argsort(stable=True)
+        results = [function(inputs) for inputs, _ in examples.select(window[order]).batches(batch_size, device=device)]
+        joined = tree_map(lambda *parts: torch.cat(parts), *results)
+        yield tree_map(itemgetter(order.argsort()), joined), examples.labels[window].to(device)

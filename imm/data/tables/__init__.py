@@ -1,0 +1,1 @@
+"""Tables: from files to cells, from cells to values, and from values to a vector of fixed width."""

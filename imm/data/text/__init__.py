@@ -1,0 +1,1 @@
+"""Text: from a table's text columns to tokens."""
