@@ -1,4 +1,5 @@
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -95,3 +96,24 @@ def write_study(tmp_path, write_table):
         return str(tmp_path / file)
 
     return write
+
+
+@pytest.fixture
+def browser():
+    """Opens a tab of headless Chromium. It runs an event loop in this thread, so flows come before it."""
+    from playwright.sync_api import expect, sync_playwright
+
+    if (chromium := shutil.which("chromium")) is None:
+        pytest.skip("chromium is not on PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+    @contextmanager
+    def tab(width):
+        with sync_playwright() as playwright:
+            launched = playwright.chromium.launch(executable_path=chromium, args=quiet)
+            page = launched.new_page(viewport={"width": width, "height": 900})
+            page.set_default_timeout(60_000)
+            expect.set_options(timeout=60_000)
+            yield page
+
+    return tab

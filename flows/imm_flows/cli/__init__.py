@@ -8,7 +8,7 @@ import threading
 import click
 
 from imm.errors import ImmError
-from imm_flows.cli import projects, servers, stored, studies, upkeep
+from imm_flows.cli import checkpoints, projects, reports, servers, stored, studies, upkeep
 from imm_flows.environment import own_settings
 from imm_flows.startup import collect_rarely
 
@@ -23,7 +23,7 @@ def imm() -> None:
     """
 
 
-for _module in (studies, stored, projects, servers, upkeep):
+for _module in (studies, stored, checkpoints, projects, reports, servers, upkeep):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             imm.add_command(_command)

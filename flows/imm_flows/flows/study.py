@@ -11,7 +11,6 @@ from prefect.artifacts import create_table_artifact
 from imm.errors import ImmError
 from imm_flows.execution.pool import runner_for
 from imm_flows.flows.hosting import flow_store, hosted_flow
-from imm_flows.servers.links import link_to_view, save_view
 from imm_flows.store.records import LATEST_TAG, STEPS_EXPERIMENT, Record
 from imm_flows.store.store import Store
 from imm_flows.studies.frames import headline, latest_study_run, results_frame, summary
@@ -19,8 +18,7 @@ from imm_flows.studies.result import Result, StudyRun
 from imm_flows.studies.rows import Rows
 from imm_flows.studies.setting import Setting
 from imm_flows.studies.sweeps import read_study
-
-COLUMNS = ["metrics.accuracy", "metrics.forgetting", "params.learner", "params.merge", "params.tuned", "params.seed"]
+from imm_flows.studies.view import show_study
 
 
 @hosted_flow("imm-study")
@@ -54,9 +52,8 @@ def run_study(
             latest = run(StudyRun(label=label, study=first.name, results=tuple(results.values()), steps=tuple(steps)))
         stamp = f"{datetime.now(UTC).isoformat()} {latest.ref.run_id}"
         store.client.set_experiment_tag(store.experiment(first.name), LATEST_TAG, stamp)
-        save_view(store, store.experiment(first.name), COLUMNS, "metrics.accuracy")
+        show_study(store, first.name)
         frame = results_frame(store, first.name, list(results))
-        link_to_view(store.experiment(first.name))
     frame.attrs = {"computed": run.counts(cached=False), "cached": run.counts(cached=True)}
     table = summary(frame)
     create_table_artifact(table.to_dict("records"), "results", headline(frame))

@@ -1,43 +1,65 @@
-"""Both UIs in a real browser."""
+"""Both UIs in a real browser, on ports other than the defaults."""
 
-import shutil
+import re
 import signal
 import subprocess
-import sys
+from contextlib import contextmanager
+from itertools import takewhile
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from imm_flows import run_study
+from tests.imm_flows.processes import IMM
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
-def test_a_newcomer_finds_the_rows_their_steps_and_the_flow_run(home, write_study):
-    run_study(write_study(merges=["mean", "mode"]))
-    command = [sys.executable, "-m", "imm_flows", "ui", "--port", "0", "--prefect-port", "0"]
+@contextmanager
+def imm_ui():
+    """The addresses that it prints, by name."""
+    command = [*IMM, "ui", "--port", "0", "--prefect-port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as ui:
         try:
-            address, flow_runs = (ui.stdout.readline().split()[-1] for _ in range(2))
-            assert address.startswith("http://127.0.0.1:")
-            with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-                page = browser.new_page(viewport={"width": 1600, "height": 900})
-                page.set_default_timeout(60_000)
-                expect.set_options(timeout=60_000)
-                page.goto(address)
-                expect(page.get_by_role("columnheader", name="accuracy").first).to_be_visible()
-                page.get_by_role("link", name="weight → mode · seed 0").click()
-                page.get_by_role("button", name="Expand description").click()
-                with page.expect_popup() as step:
-                    page.get_by_role("link", name="fisher weight · task-2 · seed 0").click()
-                expect(step.value.get_by_text("estimator", exact=True)).to_be_visible()
-
-                page.goto(flow_runs)
-                page.locator('a[href*="flow-run/"]').first.click()
-                page.get_by_text("Artifacts", exact=True).first.click()
-                expect(page.get_by_text("results", exact=True).first).to_be_visible()
+            printed = takewhile(lambda line: "Ctrl-C" not in line, ui.stdout)
+            yield dict(line.split() for line in printed if "http://127.0.0.1:" in line)
         finally:
             ui.send_signal(signal.SIGINT)
     assert ui.returncode == 0
+
+
+def test_a_newcomer_finds_the_rows_what_sets_them_apart_and_the_way_back(
+    browser, home, prefect_url, write_study, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", prefect_url)
+        run_study(write_study("other.yaml"))
+        run_study(write_study("blobs.yaml"))
+    run_study(write_study("blobs.yaml"), overrides=["training.epochs=1"])
+
+    with imm_ui() as addresses, browser(width=1600) as page:
+        accuracy = page.get_by_role("columnheader", name="accuracy").first
+        assert list(addresses) == ["MLflow:", "Prefect:", "blobs", "other"]
+        page.goto(addresses["Prefect:"])
+        page.get_by_role("link", name=re.compile("^blobs · ")).first.click()
+        page.get_by_text("Artifacts", exact=True).first.click()
+        page.get_by_text("results", exact=True).first.click()
+        expect(page.get_by_role("cell", name="mode", exact=True)).to_be_visible()
+        page.go_back()
+        page.get_by_text("mlflow", exact=True).first.click()
+        page.get_by_role("link", name="Open the results in MLflow").click()
+        expect(accuracy).to_be_visible()
+        assert page.url.startswith(addresses["blobs"])
+        expect(page.get_by_role("columnheader", name="settings.epochs").first).to_be_visible()
+
+        page.get_by_role("columnheader").get_by_role("checkbox").first.click()
+        page.get_by_role("button", name="Compare", exact=True).click()
+        expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
+        page.get_by_role("link", name="blobs", exact=True).first.click()
+        expect(accuracy).to_be_visible()
+
+        page.get_by_role("link", name="Experiments", exact=True).first.click()
+        page.get_by_role("link", name="other", exact=True).click()
+        expect(accuracy).to_be_visible()
+        page.get_by_role("link", name="weight → mode · seed 0").click()
+        page.get_by_role("button", name="Expand description").click()
+        with page.expect_popup() as step:
+            page.get_by_role("link", name=re.compile("fisher .*task-2")).click()
+        expect(step.value.get_by_text(re.compile("estimator$")).first).to_be_visible()

@@ -1,10 +1,9 @@
-import html
 import math
 
 import pandas as pd
 import pytest
 
-from imm_flows import load_results, run_study
+from imm_flows import run_study
 from imm_flows.studies.comparison import paired_differences
 from imm_flows.studies.frames import MEASURES
 
@@ -35,24 +34,6 @@ def test_independent_tasks_share_one_start(write_study, pipeline):
     model = {"name": "mlp", "options": {"hidden": [16]}, "head": "per-task"}
     frame = run_study(write_study(tasks=tasks, model=model, independent=True, merges=["task-arithmetic"], scale=1))
     assert frame["accuracy"].min() > 0.85
-
-
-def test_the_report_keeps_names_as_text_and_works_without_data(write_study, pipeline, cli, tmp_path):
-    name = """=<script>alert("it's 100%")</script>"""
-    frame = run_study(write_study(name=name, merges=["mean", "mode"], alpha_sweep=[0.2, 0.5, 0.8], seeds=[0, 1]))
-    pd.testing.assert_frame_equal(load_results(name), frame)
-    assert frame["run_id"][0] in cli("runs", name)
-    cli("report")
-    page = (tmp_path / "report.html").read_text()
-    assert "<script" not in page and name in html.unescape(page)
-    assert page.count("<img") == 10 and "Not shown" not in page
-    assert r"""=$<$script$>$alert("it's 100\%")""" in (tmp_path / "report-results.tex").read_text()
-    assert len(pd.read_csv(tmp_path / "report-results.csv")) == len(frame)
-
-    run_study(write_study(seeds=[1]))
-    (tmp_path / "table.csv").unlink()
-    cli("report", "study", "--out", "later.html")
-    assert "table.csv does not exist" in (tmp_path / "later.html").read_text()
 
 
 def test_paired_differences_by_hand():

@@ -108,7 +108,7 @@ def explanations(frame: pd.DataFrame, analyses: Analyses, reasons: Mapping[str, 
     )
     others = omitted(
         (name for name in learners if name not in {*overlaps, *planes}),
-        f"this is drawn only for the first {MOST_LEARNERS} learners whose tasks are combined by one of `merges`",
+        f"this is drawn only for the first {MOST_LEARNERS} learners that the study's merges apply to",
     )
     yield Chapter(
         "The loss between tasks",

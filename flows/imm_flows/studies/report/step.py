@@ -8,6 +8,7 @@ import pandas as pd
 from mlflow.entities import Run
 
 from imm_flows.pages import page, panels
+from imm_flows.spreadsheets import write_csv
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
 from imm_flows.store.records import Ref, json_digest
@@ -41,7 +42,7 @@ class Report(Step):
         frame = frames.results_frame(work.store, self.study, run_ids)
         runs = sorted(work.store.runs(self.study, run_ids), key=lambda run: run.info.start_time)
         headline = frames.headline(frame)
-        frames.write_csv(frame, folder / CSV)
+        write_csv(frame, folder / CSV)
         (folder / LATEX).write_text(latex.latex_table(frames.summary(frame), f"{self.study}: {headline}"), "utf-8")
         models = " and ".join(dict.fromkeys(run.data.params["settings.model"] for run in runs))
         made = datetime.fromtimestamp(runs[-1].info.start_time / 1000, UTC)
