@@ -37,11 +37,11 @@ def run_study(
     variants = read_study(study, seeds, overrides or ())
     first = variants[0].study
     with flow_store() as store:
-        settings = {one.study.tasks: Setting(one.study) for one in variants}
+        settings = {repr(one.study.tasks): Setting(one.study) for one in variants}
         _prefetch(store, first.name)
         with runner_for(store, first.device, workers, dask) as run:
             strands: list[Callable[[], list[Record]]] = [
-                partial(list, Rows(run, variant, settings[variant.study.tasks], learner, seed))
+                partial(list, Rows(run, variant, settings[repr(variant.study.tasks)], learner, seed))
                 for seed in first.seeds
                 for variant in variants
                 for learner in first.learners
