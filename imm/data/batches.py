@@ -42,20 +42,18 @@ class LabelledBatch:
         refuse_respellings(natural_order(names))
         table = pd.concat(tables, ignore_index=True).sort_values("content", kind="stable", ignore_index=True)
         # Equal rows are numbered, so that a later export with one more copy brings one new example.
-        copy = table.groupby("content").cumcount().to_numpy(np.uint64)
-        self.fingerprints: NDArray[np.int64] = (
-            pd.util.hash_array(table["content"].to_numpy() + copy) >> np.uint64(64 - 8 * FINGERPRINT_BYTES)
-        ).astype(np.int64)
+        content = table["content"].to_numpy() + table.groupby("content").cumcount().to_numpy(np.uint64)
+        # Where most rows have a twin, a row seen before is likely new all the same. Only a whole batch can repeat.
+        self.rows_often_coincide = bool(table["content"].duplicated(keep=False).mean() > 0.5)
+        if self.rows_often_coincide:
+            content += pd.util.hash_array(content).sum()
+        shortened = pd.util.hash_array(content) >> np.uint64(64 - 8 * FINGERPRINT_BYTES)
+        self.fingerprints: NDArray[np.int64] = shortened.astype(np.int64)
         self._table, self._names = table, np.array(names, object)[table["name"].to_numpy()]
 
     def repeats(self, seen: Collection[int] | np.ndarray) -> NDArray[np.bool_]:
         """Which examples have one of these fingerprints."""
         return np.isin(self.fingerprints, seen if isinstance(seen, np.ndarray) else np.fromiter(seen, np.int64))
-
-    @property
-    def rows_often_coincide(self) -> bool:
-        """Whether most rows have a twin in the batch, so that one seen before is likely a new example all the same."""
-        return bool(self._table["content"].duplicated(keep=False).mean() > 0.5)
 
     def cut(self, held_out: float, seed: int = 0, skipped: NDArray[np.bool_] | None = None) -> "Cut":
         """Hold out a share of each class, but never its last example."""

@@ -1,15 +1,12 @@
-"""The data sets known by name. torchvision supplies their addresses, checksums and layout."""
+"""The data sets known by name. torchvision downloads them, and knows their checksums and layout."""
 
 import gzip
-import hashlib
 import logging
 import math
 import os
-import shutil
 import struct
 import tarfile
 import tempfile
-import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -99,7 +96,7 @@ def _read_cifar(name: str, roots: list[Path]) -> list[Labelled]:
     damaged = []
     for root in roots:
         folder = root / dataset.base_folder
-        wrong = [folder / file for file, md5 in files if not _matches(folder / file, md5)]
+        wrong = [folder / file for file, md5 in files if not _torchvision("utils").check_integrity(folder / file, md5)]
         if not wrong:
             break
         damaged += [path for path in wrong if path.exists()]
@@ -120,15 +117,18 @@ def _read_cifar(name: str, roots: list[Path]) -> list[Labelled]:
 def _archive(name: str, md5: str, folders: list[Path], urls: list[str], damaged: list[Path]) -> Path:
     """A sound copy of an archive, downloaded to the last folder if need be. Nothing unsound is kept."""
     present = [folder / name for folder in folders if (folder / name).exists()]
-    if sound := next((path for path in present if _matches(path, md5)), None):
+    if sound := next((path for path in present if _torchvision("utils").check_integrity(path, md5)), None):
         return sound
     refused = "".join(f"{path} is damaged or is not the data set's file. " for path in damaged + present)
     target, failures = folders[-1] / name, []
     for url in urls:
         try:
-            _download(url, md5, target)
+            with _replacing(target) as partial:
+                _torchvision("utils").download_url(url, partial.parent, name, md5)
         except (OSError, HTTPException) as error:
             failures.append(f"{url}: {getattr(error, 'reason', error)}")
+        except RuntimeError:  # the checksum is wrong
+            failures.append(f"{url}: the server sent something else, such as an error page")
         else:
             if refused:
                 _log.warning("%sA fresh download is used instead.", refused)
@@ -139,14 +139,6 @@ def _archive(name: str, md5: str, folders: list[Path], urls: list[str], damaged:
     )
 
 
-def _download(url: str, md5: str, target: Path) -> None:
-    with _replacing(target) as partial:
-        with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as file:
-            shutil.copyfileobj(response, file)
-        if not _matches(partial, md5):
-            raise OSError("the server sent something else, such as an error page")
-
-
 @contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
     """A path to write to, which becomes the target only once it is whole."""
@@ -154,10 +146,3 @@ def _replacing(target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         yield Path(scratch, target.name)
         Path(scratch, target.name).replace(target)
-
-
-def _matches(path: Path, md5: str) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == md5

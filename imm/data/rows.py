@@ -16,7 +16,7 @@ from imm.data.options import Options, Reading
 from imm.data.stores import Decoded, InputPool, Inputs, TensorReader, take
 from imm.data.tables.columns import USED
 from imm.data.tables.encoding import TableEncoding
-from imm.data.tables.kinds import is_row_number, kinds_of
+from imm.data.tables.kinds import is_index, is_row_number, kinds_of
 from imm.data.tables.plain import TablePreprocessing, numbers, without_wild_values
 from imm.data.tables.values import decimal_mark, parse_numbers, text_of
 from imm.data.text.tokens import TextPreprocessing
@@ -35,9 +35,8 @@ class Rows(Items):
             raise ImmError(f"{where} has no feature columns.")
         column_places(self.frame.columns, self.frame.columns, where)
         for name, cells in self.frame.items():
-            # pandas and R write their index as a first column with no name.
-            is_index = name == self.frame.columns[0] and cells.notna().all()
-            if str(name).startswith("unnamed ") and not is_index and folded(name) not in self.asked:
+            numbers_rows = name == self.frame.columns[0] and cells.notna().all()
+            if is_index(str(name)) and not numbers_rows and folded(name) not in self.asked:
                 raise ImmError(
                     f"{where}, row {cells.notna().idxmax()}: a value has no column name above it. "
                     f"Correct the row, name the column, or list {name!r} under `ignore`."
@@ -55,7 +54,7 @@ class Rows(Items):
             raise ImmError(f"`columns` names {absent[0]!r}, but {self.where} has no such feature.")
         batch = self.frame.iloc[rows.numpy()]
         if options.mean or options.std or (options.plain_tables and self._is_all_numbers()):
-            kept = [name for name in batch.columns if not name.startswith("unnamed ")]
+            kept = [name for name in batch.columns if not is_index(name)]
             plain = TablePreprocessing.fit(tuple(kept), numbers(self.frame[kept], self.where)[rows.numpy()])
             scaling: dict[str, Any] = options.scaling(len(kept))
             return replace(plain, **scaling)
@@ -71,7 +70,7 @@ class Rows(Items):
     def extend(self, rows: Tensor, preprocessing: Preprocessing) -> Preprocessing:
         if not isinstance(preprocessing, TableEncoding | TextPreprocessing):
             return preprocessing
-        return preprocessing.extended(self.frame.iloc[rows.numpy()], self.where, self.kinds)
+        return preprocessing.extended(self.frame.iloc[rows.numpy()], self.where, self.kinds, self.asked)
 
     def notes(self, rows: Tensor, preprocessing: Preprocessing, before: Preprocessing | None) -> list[str]:
         notes = preprocessing.notes(self.frame.iloc[rows.numpy()], before)

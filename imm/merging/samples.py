@@ -5,10 +5,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from imm.data.cells import column_places, read_frame
 from imm.data.datasets import read_dataset
 from imm.data.examples import Examples, from_store
+from imm.data.names import column_places
+from imm.data.options import DEFAULTS
 from imm.data.preprocessing import Preprocessing
+from imm.data.tables.files import read_frame
 from imm.data.unlabelled import read_inputs
 from imm.errors import ImmError
 from imm.factories import is_reference
@@ -31,7 +33,7 @@ def draw_examples(source: str, preprocessing: Preprocessing | None, most: int) -
         train = read_dataset(source).train
         rows = torch.cat(list(train.rows.values()))
         rows = rows[_draw(len(rows), most)]
-        if train.items.fit(rows) == Preprocessing():
+        if train.items.fit(rows, DEFAULTS) == Preprocessing():
             preprocessing = Preprocessing()
         if preprocessing is None:
             raise unknown

@@ -81,7 +81,9 @@ def train(
             saved = EpochCheckpoint(checkpoint, model, optimizer, scheduler, described)
         for epoch in range(saved.load() if saved else 0, settings.epochs):
             epoch_seed = derive_seed(seed, epoch)
-            batches = examples.batches(settings.batch_size, device=device, seed=epoch_seed, augment=settings.augment)
+            batches = examples.batches(
+                settings.batch_size, device=device, seed=epoch_seed, augment=settings.augment, mirror=settings.mirror
+            )
             with seeded(epoch_seed):
                 for step, (inputs, labels) in enumerate(batches, epoch * steps_in_epoch + 1):
                     if len(labels) > 1 or not needs_pairs:

@@ -60,6 +60,7 @@ def read_batch(
     """Read and decode the whole batch, so that any fault in it raises an `ImmError` here.
 
     `preprocessing` and `known` are the champion's. `rename` applies after the project's own.
+    With `held_out` at 0 the examples are only for measuring, so the preprocessing does not grow.
     """
     later = dict(rename or {})
     files = BatchFiles(
@@ -74,10 +75,9 @@ def read_batch(
     source, batch = files.read(afresh=True)
     skipped = batch.repeats(seen)
     repeated, notes = int(skipped.sum()), []
-    if repeated and batch.rows_often_coincide and not skipped.all():
-        notes.append(f"{repeated:,} rows equal earlier ones. They are learnt too, as this table's rows often coincide.")
-        skipped[:] = False
-    elif repeated:
+    if batch.rows_often_coincide and len(seen) and not repeated:
+        notes.append("Most rows have a twin in this batch, so any that earlier batches had are counted again.")
+    if repeated:
         notes.append(f"{repeated:,} of {len(skipped):,} examples were in earlier batches, and are not counted again.")
     inside = _inside(path, source.files)
     if skipped.all():
@@ -92,7 +92,7 @@ def read_batch(
         preprocessing=before,
         image_size=project.image_size,
     )
-    grown = cut.preprocessing(options)
+    grown = before if before and not held_out else cut.preprocessing(options)
     if project.model is None and isinstance(grown, ImagePreprocessing):
         model = IMAGE_MODEL
         if before is None:

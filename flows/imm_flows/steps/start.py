@@ -55,8 +55,7 @@ class Start(Step):
 
     def params(self) -> Mapping[str, object]:
         """Preprocessing can hold a whole tokeniser, which the record keeps."""
-        shown = {name: value for name, value in super().params().items() if not name.startswith("preprocessing.")}
-        return shown | {"preprocessing": self.preprocessing["kind"]}
+        return Step.params(self.model_copy(update={"preprocessing": {"kind": self.preprocessing["kind"]}}))
 
     def compute(self, work: Work) -> Values:
         details = {"preprocessing": self.preprocessing}

@@ -1,5 +1,6 @@
 """Which class each image of a folder or a zip belongs to."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -67,9 +68,9 @@ class _Layout:
         inner = _inner(files)
         if not inner or _has_images(files) or folded(name) in self.known:
             return False
-        if folded(path.name).startswith(folded(name)) or inner & {*self.known, "train"}:
+        if re.fullmatch(re.escape(folded(name)) + r"( ?\(\d+\)| \d+)?(\.zip)?", folded(path.name)):
             return True
-        if self.zipped and not self.known:
+        if inner & {*self.known, "train"} or (self.zipped and not self.known):
             return True
         if len(inner) > 1:
             raise _ambiguous(path, f"{name!r} could be one class, or a folder of classes")

@@ -37,7 +37,7 @@ class Slots:
 class Column:
     name: str
     kind: str
-    """One of `USED`, or why it is left out: id, text, ignore, or undecided."""
+    """One of `USED`, or why it is left out: id, text or undecided."""
     required: bool = True
     """Whether every batch so far has had it."""
     flag: int | None = None

@@ -1,6 +1,6 @@
 """A table's rows as bounded vectors whose width never changes, though categories and columns may come later."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, cast
@@ -22,7 +22,6 @@ MIN_SPARE = 128
 _NUMBER_SLOTS = 4096  # a table with many numbers gets fewer bins for each, down to none
 _LEFT_OUT = {
     "id": "left out, as an id or row number",
-    "ignore": "left out, as asked",
     "text": "left out, as this model reads no text",
     "undecided": "left out for now, as it is blank or may be an id",
 }
@@ -59,9 +58,16 @@ class TableEncoding(Preprocessing):
         return super().from_json(fields | {"columns": [Column.from_json(one) for one in fields["columns"]]})
 
     def extended(
-        self, batch: pd.DataFrame, where: object = "The batch", kinds: Mapping[str, str] | None = None
+        self,
+        batch: pd.DataFrame,
+        where: object = "The batch",
+        kinds: Mapping[str, str] | None = None,
+        asked: Collection[str] = (),
     ) -> Self:
-        """Give spare slots to what is new. A slot that was in use goes on holding what it held, for any row."""
+        """Give spare slots to what is new. A slot that was in use goes on holding what it held, for any row.
+
+        `asked` has the folded names of the columns whose kind the user gave, which overrules one taken for an id.
+        """
         given = {folded(name): str(name) for name in batch.columns}
         if self.signature and not any(folded(one.name) in given for one in self.signature):
             raise ImmError(f"{where} has none of the model's columns, such as {self.signature[0].name!r}.")
@@ -72,7 +78,7 @@ class TableEncoding(Preprocessing):
             if (name := given.get(folded(column.name))) is None:
                 columns.append(replace(column, required=False))
                 continue
-            if column.kind == "undecided":
+            if column.kind == "undecided" or (column.kind == "id" and folded(name) in asked):
                 kinds = kinds or kinds_of(batch)
                 column = replace(column, kind=kinds[name], required=False)
             columns.append(column.grown(batch[name], slots, self._room, mark, where) if column.kind in USED else column)

@@ -3,9 +3,12 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +21,7 @@ from imm.data.tables.delimited import MAX_TITLE_ROWS, find_header, read_delimite
 from imm.data.tables.values import MISSING_MARKS
 from imm.errors import ImmError
 
+_LINES_AT_ONCE = 50_000
 _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
@@ -86,11 +90,18 @@ def _read_parquet(data: bytes, expected: Sequence[str], where: object) -> pd.Dat
 
 
 def _read_json_lines(data: bytes, expected: Sequence[str], where: object) -> pd.DataFrame:
-    lines = io.StringIO(data.decode("utf-8-sig"), newline=None)
-    frame = pd.read_json(lines, lines=True, dtype=False, convert_dates=False, convert_axes=False, precise_float=True)
-    if not all(isinstance(name, str) for name in frame.columns):
-        raise ImmError(f"{where} must hold one JSON object on each line.")
-    return frame.set_axis(range(1, len(frame) + 1))
+    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig")
+    numbered, parts = ((number, line) for number, line in enumerate(lines, 1) if line.strip()), []
+    while run := list(islice(numbered, _LINES_AT_ONCE)):
+        parts.append(pd.DataFrame([_record(line, number, where) for number, line in run], [row for row, _ in run]))
+    return pd.concat(parts) if parts else pd.DataFrame()
+
+
+def _record(line: str, number: int, where: object) -> dict[str, Any]:
+    with suppress(json.JSONDecodeError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    raise ImmError(f"{where}, line {number}: expected one JSON object on each line.")
 
 
 def _read_workbook(data: bytes, expected: Sequence[str], where: object) -> pd.DataFrame:

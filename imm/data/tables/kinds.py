@@ -12,7 +12,7 @@ _SAMPLE = 5000
 _ENOUGH_ROWS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_])|[a-z](Id|ID)$")
 _SERIAL_NAME = re.compile(r"(^|[\W_])(key|no|nr|num|number|ref|serial)\.?$", re.IGNORECASE)
-_ROW_NAME = re.compile(r"unnamed:? \d+|#|idx|index|row([ _]?(no|nr|num|number))?")
+_ROW_NAME = re.compile(r"#|idx|index|row([ _]?(no|nr|num|number))?")
 _WITHOUT_SPACES = "[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]"
 
 
@@ -28,11 +28,18 @@ def kinds_of(frame: pd.DataFrame) -> dict[str, str]:
     return kinds
 
 
+def is_index(name: str) -> bool:
+    """Whether a column had no name, as the index that pandas and R write has none."""
+    return bool(re.fullmatch(r"unnamed:? \d+", folded(name)))
+
+
 def is_row_number(name: str) -> bool:
-    return bool(_ROW_NAME.fullmatch(folded(name)))
+    return is_index(name) or bool(_ROW_NAME.fullmatch(folded(name)))
 
 
 def _kind(name: str, column: pd.Series) -> str:
+    if is_index(name):
+        return "id"
     if pd.api.types.is_datetime64_any_dtype(column):
         return "date"
     numeric = pd.api.types.is_numeric_dtype(column)

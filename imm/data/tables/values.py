@@ -48,8 +48,8 @@ def categories_of(column: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
 
 def decimal_mark(frame: pd.DataFrame) -> str:
     """The mark that a table's numbers show, such as the comma in 0,5, or else nothing. 1,234 shows nothing."""
-    written = [column for _, column in frame.items() if not _is_typed(column)]
-    marks = {_shown_mark(_bare(_present(column).dropna().drop_duplicates().head(5000))) for column in written}
+    samples = [_present(column).dropna().head(5000) for _, column in frame.items() if not _is_typed(column)]
+    marks = {_shown_mark(_bare(sample)) for sample in samples if looks_like(sample)[0] > 0.5}
     return "," if "," in marks else "." if "." in marks else str(frame.attrs.get("decimal", ""))
 
 
@@ -135,6 +135,8 @@ def _present(column: pd.Series) -> pd.Series:
 
 def _bare(text: pd.Series) -> pd.Series:
     """Without currency signs and spacing, and with a plain minus for (12), 12- and −12."""
+    if (full_width := text.str.contains("[０-９]", na=False)).any():
+        text = text.mask(full_width, text.str.normalize("NFKC"))
     text = text.str.replace(_DECORATION, "", regex=True).str.replace("[−–]", "-", regex=True)
     return text.str.replace(r"^\(([\d.,]+)\)$", r"-\1", regex=True).str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
 

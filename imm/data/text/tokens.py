@@ -1,6 +1,6 @@
 """How a row's text, and any columns beside it, become a text model's inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Self
@@ -14,7 +14,6 @@ from imm.data.kind import Preprocessing, ServedColumn
 from imm.data.names import folded
 from imm.data.packing import unpacked
 from imm.data.tables.encoding import TableEncoding, column_notes, served_columns
-from imm.data.tables.kinds import kinds_of
 from imm.data.text.hub import encoder_tokenizer
 from imm.errors import ImmError
 
@@ -52,11 +51,15 @@ class TextPreprocessing(Preprocessing):
         return super().from_json(fields | {"table": TableEncoding.from_json(fields["table"])})
 
     def extended(
-        self, batch: pd.DataFrame, where: object = "The batch", kinds: Mapping[str, str] | None = None
+        self,
+        batch: pd.DataFrame,
+        where: object = "The batch",
+        kinds: Mapping[str, str] | None = None,
+        asked: Collection[str] = (),
     ) -> Self:
         if not set(map(folded, self.texts)) & set(map(folded, batch.columns)):
             raise ImmError(f"{where} has no column {self.texts[0]!r}.")
-        table = self.table.extended(batch, where, kinds or kinds_of(batch))
+        table = self.table.extended(batch, where, kinds, asked)
         return replace(self, table=table, texts=tuple(one.name for one in table.columns if one.kind == "text"))
 
     @property

@@ -1,6 +1,7 @@
 """Small data on disk, and ways to look at examples."""
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
@@ -23,3 +24,40 @@ def everything(examples, batch_size=7, **options):
 
 def digests(task):
     return task.train.digest, task.validation.digest, task.test.digest
+
+
+WORDS = [
+    "my",
+    "card",
+    "is",
+    "lost",
+    "stolen",
+    "where",
+    "the",
+    "money",
+    "went",
+    "please",
+    "help",
+    "refund",
+    "late",
+    "parcel",
+]
+
+
+def write_encoder(folder):
+    """A tiny BERT with random weights and its tokeniser, saved as `transformers` saves them."""
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    BertModel(BertConfig(vocab_size=len(vocabulary), max_position_embeddings=22, **sizes)).save_pretrained(folder)
+    return str(folder)
+
+
+def messages(classes, count, seed=0):
+    """Texts of four to twelve words, each full of the word that is its label."""
+    random = np.random.default_rng(seed)
+    labels = np.repeat(classes, count)
+    texts = [" ".join([label] * 3 + list(random.choice(WORDS[5:11], random.integers(1, 10)))) for label in labels]
+    return pd.DataFrame({"text": texts, "label": labels})

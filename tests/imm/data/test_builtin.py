@@ -72,7 +72,7 @@ def test_an_error_page_is_refused_and_the_next_run_recovers(served, tmp_path, ca
     assert task.classes == ("T-shirt/top", "Trouser")
     assert inputs.mean((1, 2, 3)).tolist() == labels.tolist() == [0, 1] * 5
     assert not (tmp_path / "data").exists()
-    assert capfd.readouterr() == ("", "")
+    assert capfd.readouterr().out == ""
 
 
 def test_a_damaged_file_in_the_data_folder_is_named_and_left_alone(served, tmp_path, caplog):

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -26,6 +28,13 @@ def load(tmp_path):
         return one_task_each([read_dataset(f"{tmp_path}/own.py:make")], Options(**options))
 
     return load
+
+
+def test_a_dataset_with_a_lambda_reaches_a_spawned_worker(load):
+    made = "type('Local', (Noisy,), {'__getitem__': lambda self, row: ([float(row)], row % 2)})()"
+    train = load(made, max_memory_mb=0).tasks[0].train
+    copy = pickle.loads(pickle.dumps(train.store.reader))
+    assert torch.equal(copy.read(train.rows), everything(train)[0])
 
 
 def test_a_dataset_without_targets_or_classes(load):

@@ -37,7 +37,9 @@ def test_augmentation_gives_every_shift_and_flip_and_nothing_else():
     shifts = [padded[:, top : top + 8, left : left + 9] for top in range(3) for left in range(3)]
     expected = torch.stack(shifts + [shift.flip(2) for shift in shifts])
     examples = from_tensors(image.repeat(400, 1, 1, 1), torch.zeros(400).long())
-    assert torch.equal(everything(examples, seed=0, augment=True)[0].unique(dim=0), expected.unique(dim=0))
+    assert torch.equal(everything(examples, seed=0, augment=True)[0].unique(dim=0), expected[:9].unique(dim=0))
+    both = everything(examples, seed=0, augment=True, mirror=True)[0]
+    assert torch.equal(both.unique(dim=0), expected.unique(dim=0))
 
 
 def test_only_images_are_augmented():

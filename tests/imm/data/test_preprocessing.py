@@ -1,7 +1,9 @@
 import io
 import json
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import ExifTags, Image
@@ -34,7 +36,19 @@ def test_images_are_prepared_as_torchvision_does(shape):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*shape, 3), dtype=np.uint8))
     resized = transforms.CenterCrop(32)(transforms.Resize(36, Image.Resampling.BICUBIC)(image))
     expected = transforms.Normalize(IMAGES.mean, IMAGES.std)(transforms.ToTensor()(resized))
-    torch.testing.assert_close(IMAGES.normalise(IMAGES.pixels(image)), expected, atol=2.1 / 255 / 0.2, rtol=0)
+    torch.testing.assert_close(IMAGES.finish(IMAGES.pixels(image)), expected, atol=2.1 / 255 / 0.2, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["squash", "border"])
+@pytest.mark.parametrize("shape", [(75, 100), (131, 47)])
+def test_other_crop_modes_are_timms(mode, shape):
+    from timm.data import create_transform
+
+    smooth = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3, 3, 3), dtype=np.uint8)).resize(shape)
+    settings = {"mean": IMAGES.mean, "std": IMAGES.std, "crop_pct": IMAGES.crop, "interpolation": "bicubic"}
+    expected = create_transform(32, crop_mode=mode, **settings)(smooth)
+    actual = IMAGES.finish(replace(IMAGES, crop_mode=mode).pixels(smooth))
+    torch.testing.assert_close(actual, expected, atol=2.1 / 255 / 0.2, rtol=0)
 
 
 def test_exif_rotation_is_applied():
@@ -46,4 +60,4 @@ def test_exif_rotation_is_applied():
 
 def test_a_constant_column_is_only_centred():
     fitted = TablePreprocessing.fit(("a", "b"), np.array([[1, 0.1], [3, 0.1]] * 3))
-    torch.testing.assert_close(fitted.scale(np.array([[5, 1.1]])), torch.tensor([[3.0, 1.0]]))
+    torch.testing.assert_close(fitted.encode(pd.DataFrame({"a": [5], "b": [1.1]}), ""), torch.tensor([[3.0, 1.0]]))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from imm.data.builtin import read_built_in
-from imm.data.images import read_folder
 from imm.data.preprocessing import ImagePreprocessing
+from imm.data.sources import read_path
 from imm.data.tasks import Options, one_task_each, permuted, split_by_class
 from imm.errors import ImmError
 from tests.imm.data.samples import digests, everything, write_folder
@@ -17,7 +17,7 @@ def digits():
 
 
 def test_splits_are_stratified_disjoint_and_complete(tmp_path):
-    source = read_folder(write_folder(tmp_path, {"c10": 50, "c2": 25, "pair": 2, "single": 1}))
+    source = read_path(write_folder(tmp_path, {"c10": 50, "c2": 25, "pair": 2, "single": 1}))
     (task,) = one_task_each([source]).tasks
     parts = task.train, task.validation, task.test
     assert task.classes == ("c2", "c10", "pair", "single")
@@ -30,8 +30,8 @@ def test_a_task_does_not_depend_on_the_others(digits, tmp_path):
     short, long = (permuted(digits, count).tasks for count in (2, 5))
     assert list(map(digests, short)) == list(map(digests, long[:2]))
     assert len({task.train.digest for task in long}) == 5
-    few = read_folder(write_folder(tmp_path / "few", {"cat": 9, "dog": 9}))
-    more = read_folder(write_folder(tmp_path / "more", {"ant": 5, "cat": 9, "dog": 9}))
+    few = read_path(write_folder(tmp_path / "few", {"cat": 9, "dog": 9}))
+    more = read_path(write_folder(tmp_path / "more", {"ant": 5, "cat": 9, "dog": 9}))
     alone = split_by_class(few, [["cat", "dog"]]).tasks[0]
     assert digests(alone) == digests(split_by_class(more, [["cat", "dog"], ["ant", "dog"]]).tasks[0])
 

@@ -7,6 +7,7 @@ from imm.data.preprocessing import ImagePreprocessing, TablePreprocessing
 from imm.data.sources import read_task
 from imm.data.unlabelled import frame_inputs, image_inputs, read_inputs
 from imm.errors import ImmError
+from imm.evaluation.predictor import Predictor
 from tests.imm.data.samples import everything, write_folder
 
 TABLE = TablePreprocessing(("a", "b"), (1.0, 0.0), (2.0, 1.0))
@@ -39,9 +40,24 @@ def test_data_frames():
         frame_inputs(pd.DataFrame({"a": [5]}), TABLE)
 
 
+def test_answers_keep_the_frames_index():
+    predictor = Predictor(torch.nn.PReLU(), TABLE, {0: "left", 1: "right"})
+    frame = pd.DataFrame({"A": [9, 1], "B": [0, 5]}, index=["secret", "other"])
+    assert predictor.predict(frame)["prediction"].to_dict() == {"secret": "left", "other": "right"}
+    assert predictor.predict(frame[:0]).empty
+    with pytest.raises(ImmError, match="row 1, column 'A'"):
+        predictor.predict(frame.assign(A=[None, 1]))
+
+
+def test_a_requests_text_is_never_opened_as_a_path(tmp_path):
+    file = write_folder(tmp_path, {"a": 1}) / "a/0.png"
+    with pytest.raises(ImmError, match="Image 1 is"):
+        frame_inputs(pd.DataFrame({"image": [str(file)]}), ImagePreprocessing((8, 8)))
+
+
 def test_the_wrong_kind_of_input(tmp_path):
     with pytest.raises(ImmError, match="takes table rows"):
         read_inputs(write_folder(tmp_path, {"a": 1}), TABLE)
     (tmp_path / "t.csv").write_text("a\n1\n")
-    with pytest.raises(ImmError, match="takes images"):
+    with pytest.raises(ImmError, match="no column 'image'"):
         read_inputs(tmp_path / "t.csv", ImagePreprocessing((8, 8)))
