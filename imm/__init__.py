@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from imm.evaluation.accuracy import score as score
     from imm.evaluation.matrix import AccuracyMatrix as AccuracyMatrix
     from imm.merging.merge import merge as merge
+    from imm.merging.rule import MergeRule as MergeRule
     from imm.methods.auto.stage import learn_task as learn_task
+    from imm.methods.learner import Learner as Learner
+    from imm.methods.lesson import Lesson as Lesson
+    from imm.methods.method import Derivation as Derivation
+    from imm.methods.method import Measurement as Measurement
+    from imm.methods.method import Method as Method
+    from imm.methods.method import State as State
+    from imm.methods.runner import DirectRunner as DirectRunner
     from imm.models.head import find_head as find_head
     from imm.models.head import load_posterior as load_posterior
     from imm.models.head import with_head as with_head
@@ -41,6 +49,14 @@ _MODULES = {
     "Training": "training.settings",
     "L2Transfer": "training.transfer",
     "drop_transfer": "training.transfer",
+    "Learner": "methods.learner",
+    "Lesson": "methods.lesson",
+    "Method": "methods.method",
+    "Measurement": "methods.method",
+    "Derivation": "methods.method",
+    "State": "methods.method",
+    "DirectRunner": "methods.runner",
+    "MergeRule": "merging.rule",
 }
 __all__ = ["ImmError", *_MODULES]
 

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from imm.errors import ImmError
 
+Parent = TypeVar("Parent")
 _loaded_files: dict[Path, tuple[str, ModuleType]] = {}
 
 
@@ -22,6 +23,12 @@ def is_reference(text: str) -> bool:
     """Whether the text has the form of a reference."""
     module, _, name = text.rpartition(":")
     return _is_dotted(name) and (module.endswith(".py") or _is_dotted(module))
+
+
+def resolve_file(name: str) -> str:
+    """The name with an absolute path, if it is a reference to a file."""
+    file, _, attribute = name.rpartition(":")
+    return f"{Path(file).expanduser().absolute()}:{attribute}" if file.endswith(".py") else name
 
 
 def load_factory(reference: str) -> Callable[..., Any]:
@@ -39,6 +46,16 @@ def load_factory(reference: str) -> Callable[..., Any]:
         raise ImmError(f"{module} has no function or class named {name!r}.")
     factory: Callable[..., Any] = found
     return factory
+
+
+def load_class(reference: str, parent: type[Parent]) -> type[Parent]:
+    """Import a class of the user's that must be a frozen dataclass under `parent`."""
+    found = load_factory(reference)
+    if not (isinstance(found, type) and issubclass(found, parent)):
+        raise ImmError(f"{reference} must be a subclass of imm.{parent.__name__}.")
+    if vars(found).get("__annotations__") and "__dataclass_fields__" not in vars(found):
+        raise ImmError(f"{reference} has options, so it needs @dataclass(frozen=True).")
+    return found
 
 
 def source_files(reference: str) -> list[Path]:

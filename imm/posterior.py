@@ -9,7 +9,7 @@ from operator import or_
 from os import PathLike
 from os.path import samestat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from uuid import uuid4
 
 from safetensors import SafetensorError, safe_open
@@ -34,12 +34,13 @@ class _OpenFile:
             raise ImmError(f"Cannot read {path} as a posterior: {error}") from error
 
     def read(self, key: str) -> Tensor:
-        with suppress(FileNotFoundError):
-            now = self._path.stat()
-            if samestat(now, self._opened) and now.st_mtime_ns != self._opened.st_mtime_ns:
-                raise ImmError(f"{self._path} was written over while it was open. Load it again.")
-        tensor: Tensor = self.tensors.get_tensor(key)
-        return tensor.clone()
+        # A mapping of its own gives the memory back with the tensor, so a merge holds one at a time.
+        with suppress(FileNotFoundError), safe_open(self._path, "pt") as file:
+            if samestat(now := self._path.stat(), self._opened):
+                if now.st_mtime_ns != self._opened.st_mtime_ns:
+                    raise ImmError(f"{self._path} was written over while it was open. Load it again.")
+                return cast(Tensor, file.get_tensor(key))
+        return cast(Tensor, self.tensors.get_tensor(key).clone())
 
 
 class _InFile(NamedTuple):

@@ -15,9 +15,8 @@ from imm.hardware import pick_device
 from imm.posterior import Posterior
 from imm_flows.display import console, progress_bar
 from imm_flows.projects.config import read_project
-from imm_flows.projects.ledger import Ledger
-from imm_flows.projects.update import Update
-from imm_flows.steps.work import open_posterior
+from imm_flows.projects.update import Update, champion_update
+from imm_flows.steps.tensors import open_posterior
 from imm_flows.store.store import Store
 from imm_flows.studies.result import Result, stored_result
 
@@ -28,13 +27,13 @@ def load_model(model: str | Path, task: int | None = None) -> Predictor:
     `task`, from 1, picks the head of a model that has one for each task.
     """
     with Store() as store:
-        stored = _find(store, str(model))
+        stored, device = _find(store, str(model))
         if stored.network is None:
             raise ImmError(f"Run {model} names no model to run.")
         if stored.network.was_edited:
             console.print(f"The source of {stored.network.name} has changed since training. Using it as it is now.")
         posterior = open_posterior(store, stored.weights)
-        network = stored.network.holding(posterior).to(pick_device()).eval()
+        network = stored.network.holding(posterior).to(pick_device(device)).eval()
     preprocessing = preprocessing_from_json(posterior.details["preprocessing"])
     return Predictor(network, preprocessing, _outputs(stored, posterior, task))
 
@@ -56,7 +55,7 @@ def predict(model: str | Path, inputs: str | Path, task: int | None = None) -> p
 def export(model: str | Path, file: str | Path) -> Posterior:
     """Write a stored model's state dict, and return the posterior that it is the mean of."""
     with Store() as store:
-        stored = _find(store, str(model))
+        stored, _ = _find(store, str(model))
         if not stored.weights:
             raise ImmError(f"Run {model} holds no model.")
         posterior = open_posterior(store, stored.weights)
@@ -64,15 +63,14 @@ def export(model: str | Path, file: str | Path) -> Posterior:
     return posterior
 
 
-def _find(store: Store, model: str) -> Result | Update:
-    if not (Path(model).is_file() or model.endswith((".yaml", ".yml"))):
-        record = store.record(model)
-        return Update.model_validate(record.step) if record.ref.kind == Update.kind else stored_result(store, model)
-    project = read_project(model)
-    if (champion := Ledger(store, project.name).champion) is None:
-        raise ImmError(f"{project.name} has no champion yet. Run `imm update {model}`.")
-    update = Update.model_validate(store.record(champion.run_id).step)
-    return update.model_copy(update={"network": update.network_in(project)})
+def _find(store: Store, model: str) -> tuple[Result | Update, str]:
+    """The run that holds the model, and the device that its study or project asks for."""
+    if Path(model).is_file() or model.endswith((".yaml", ".yml")):
+        project = read_project(model)
+        return champion_update(store, project), project.device
+    if (record := store.record(model)).ref.kind == Update.kind:
+        return Update.model_validate(record.step), "auto"
+    return (result := stored_result(store, model)), result.device
 
 
 def _outputs(stored: Result | Update, posterior: Posterior, task: int | None) -> dict[int, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from imm.errors import ImmError
+from imm.models.adapters import adapter_pairs
 from imm.posterior import GROUPS, Posterior
 from imm_flows.display import progress_bar
 from imm_flows.steps.auto import Fold, SetHead
@@ -63,8 +64,9 @@ def verify(run_id: str, run_code: bool = False) -> Verification:
 
 def _recompute(store: Store, ref: Ref, step: Derived) -> float:
     again, stored = step.derive(store), open_posterior(store, (ref,))
+    exact = step.exact and not adapter_pairs(stored.mean)  # merged adapters are factorised by a solver
     try:
-        return _largest_error(stored, again, 0 if step.exact else TOLERANCE)
+        return _largest_error(stored, again, 0 if exact else TOLERANCE)
     except ImmError as error:
         raise ImmError(f"The {ref.kind} run {ref.run_id} does not agree: {error}") from error
 

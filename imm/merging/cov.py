@@ -2,59 +2,70 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from imm.errors import ImmError
-from imm.merging.mean import mean
-from imm.merging.mode import mode
+from imm.merging.mean import Mean
+from imm.merging.mode import Mode
+from imm.merging.rule import MergeRule
 from imm.merging.terms import Merged, Terms, total
 from imm.statistics.covariance import bias_name, layer_matrix, layer_tensors
 
-DAMPING = 1e-3
+
+@dataclass(frozen=True)
+class Cov(MergeRule):
+    needs = ("fisher", "covariances")
+    running = True
+
+    damping: float = 1e-3
+    """The share of its mean diagonal that is added to each covariance."""
+
+    def __post_init__(self) -> None:
+        if not self.damping > 0:
+            raise ImmError(f"damping must be above 0, not {self.damping}.")
+
+    def merge(self, terms: Terms) -> Merged:
+        """W = (Σ αₖWₖPₖ)(Σ αₖPₖ)⁻¹ (RegMean, Jin et al. 2023), with the running sum Σ αₖAₖ.
+
+        Pₖ is Aₖ plus a share of its mean diagonal. That is linear in Aₖ, so merging one task at a time gives the
+        merge of all at once. W holds the bias as a last column. Other tensors follow the diagonal rule.
+        """
+        name, last = terms.name, terms.posteriors[-1]
+        layer = name.removesuffix("bias") + "weight" if name.endswith("bias") else name
+        diagonal = (Mode() if name in last.fisher else Mean()).merge(terms)
+        if all(layer not in posterior.covariances for posterior in terms.posteriors):
+            return diagonal
+        weights = replace(terms, name=layer)
+        weight, bias = _merge_layer(weights, replace(terms, name=bias_name(layer)), self.damping)
+        if name != layer:
+            assert bias is not None
+            return diagonal | {"mean": bias}
+        summed = total(alpha * _covariance(terms, number) for number, alpha in enumerate(terms.alpha))
+        return diagonal | {"mean": weight, "covariances": summed}
 
 
-def cov(terms: Terms) -> Merged:
-    """W = (Σ αₖWₖPₖ)(Σ αₖPₖ)⁻¹ (RegMean, Jin et al. 2023), with the running sum Σ αₖAₖ.
-
-    Pₖ is Aₖ plus a share of its mean diagonal. That is linear in Aₖ, so merging one task at a time gives the
-    merge of all at once. W holds the bias as a last column. Other tensors follow the diagonal rule.
-    """
-    name, last = terms.name, terms.posteriors[-1]
-    layer = name.removesuffix("bias") + "weight" if name.endswith("bias") else name
-    diagonal = mode(terms) if name in last.fisher else mean(terms)
-    if all(layer not in posterior.covariances for posterior in terms.posteriors):
-        return diagonal
-    weights = replace(terms, name=layer)
-    weight, bias = _merge_layer(weights, replace(terms, name=bias_name(layer)))
-    if name != layer:
-        assert bias is not None
-        return diagonal | {"mean": bias}
-    summed = total(alpha * _covariance(terms, number) for number, alpha in enumerate(terms.alpha))
-    return diagonal | {"mean": weight, "covariances": summed}
-
-
-def _merge_layer(weights: Terms, biases: Terms) -> tuple[Tensor, Tensor | None]:
+def _merge_layer(weights: Terms, biases: Terms, damping: float) -> tuple[Tensor, Tensor | None]:
     parts = [weights, biases] if biases.name in weights.posteriors[-1].mean else [weights]
     for part in parts:
         part.check_shapes()
     # A head's rows differ in which tasks had their class, and each such set of rows has its own precision.
     alphas = torch.stack([term.alpha.flatten() for term in weights], 1)
     patterns, pattern_of_row = alphas.unique(dim=0, return_inverse=True)
-    solution = _solve(parts, patterns[0])
+    solution = _solve(parts, patterns[0], damping)
     for number in range(1, len(patterns)):
         rows = pattern_of_row == number
-        solution[:, :, rows] = _solve(parts, patterns[number])[:, :, rows]
+        solution[:, :, rows] = _solve(parts, patterns[number], damping)[:, :, rows]
     return layer_tensors(solution, next(iter(weights)).mean.shape, has_bias=len(parts) == 2)
 
 
-def _solve(parts: Sequence[Terms], alpha: Tensor) -> Tensor:
+def _solve(parts: Sequence[Terms], alpha: Tensor, damping: float) -> Tensor:
     weighted = summed = torch.zeros(())
     for number, tensors in enumerate(zip(*parts, strict=True)):
         if alpha[number]:
-            precision = _damped(_covariance(parts[0], number)).mul_(alpha[number])
+            precision = _damped(_covariance(parts[0], number), damping).mul_(alpha[number])
             matrix = layer_matrix([term.mean for term in tensors], precision)
             if alpha.count_nonzero() == 1:
                 return matrix.clone()
@@ -65,11 +76,11 @@ def _solve(parts: Sequence[Terms], alpha: Tensor) -> Tensor:
     return torch.cholesky_solve(weighted.mT, factor).mT
 
 
-def _damped(covariance: Tensor) -> Tensor:
+def _damped(covariance: Tensor, damping: float) -> Tensor:
     precision = covariance.clone()
     diagonal = precision.diagonal(dim1=-2, dim2=-1)
     # The floor gives the mean to a layer that saw only zeros.
-    diagonal += max(DAMPING * float(diagonal.mean()), 1e-30)
+    diagonal += max(damping * float(diagonal.mean()), 1e-30)
     return precision
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from torch import Tensor
 
 from imm.errors import ImmError
 from imm.merging.alpha import Alpha, mixing_weights
-from imm.merging.mean import mean, running_variance
-from imm.merging.methods import METHODS, Method
+from imm.merging.cov import Cov
+from imm.merging.lora import fold_adapters, unfold_adapters
+from imm.merging.mean import Mean, running_variance
+from imm.merging.rule import MergeRule
+from imm.merging.rules import MERGES, merge_rule
+from imm.merging.task_vectors import TaskVectors
 from imm.merging.terms import Merged, Terms
 from imm.posterior import Posterior, Tensors
 
@@ -20,7 +25,7 @@ RELATIVE_EPSILON = 1e-6
 
 def merge(
     posteriors: Sequence[Posterior],
-    method: str = "mode",
+    method: str | MergeRule = "mode",
     alpha: Alpha = None,
     *,
     epsilon: float = RELATIVE_EPSILON,
@@ -31,20 +36,27 @@ def merge(
 ) -> Posterior:
     """Merge posteriors into one, summing in float64 and holding one input tensor at a time.
 
+    `method` is a name, or a rule with its options such as `Ties(density=0.5)`.
     Tensors are matched by name and a head's rows by class. `epsilon` is relative to the mean merged Fisher.
     `variance` adds the merged diagonal covariance, under the prior precision `prior`.
     Task-vector methods add `scale` times their merged vector to `base`; each has its own default scale.
     """
-    if method not in METHODS:
-        raise ImmError(f"Unknown merge method '{method}'. Choose from {', '.join(METHODS)}.")
-    chosen = METHODS[method]
-    if "covariances" in chosen.needs and not any(posterior.fisher for posterior in posteriors):
+    rule = merge_rule(method) if isinstance(method, str) else method
+    if scale is not None and isinstance(rule, TaskVectors):
+        rule = replace(rule, scale=scale)
+    method = next((name for name, kind in MERGES.items() if kind is type(rule)), type(rule).__name__)
+    needs = rule.needs
+    if isinstance(rule, Cov) and not any(posterior.fisher for posterior in posteriors):
         # The Fisher only serves the parameters that have no covariance, and those can take the mean.
-        chosen = replace(chosen, needs=("covariances",))
-    _check_inputs(posteriors, method, (*chosen.needs, *(("fisher", "count") if variance else ())))
-    if variance and (chosen.variance is None or prior <= 0):
-        raise ImmError("A merged variance needs the mean or mode method, and a prior precision above 0.")
-    if chosen.from_base:
+        needs = ("covariances",)
+    if not posteriors:
+        raise ImmError("There are no posteriors to merge.")
+    unfolded = posteriors[-1]
+    posteriors, base = [fold_adapters(posterior, needs) for posterior in posteriors], base and fold_adapters(base)
+    _check_inputs(posteriors, method, (*needs, *(("fisher", "count") if variance else ())))
+    if variance and prior <= 0:
+        raise ImmError("A merged variance needs a prior precision above 0.")
+    if rule.from_base:
         if base is None:
             raise ImmError(f"The {method} merge needs `base`, the weights that the tasks started from.")
         if odd := base.mean.keys() ^ posteriors[0].mean.keys():
@@ -54,7 +66,7 @@ def merge(
     weights = mixing_weights(alpha, len(posteriors))
     last = posteriors[-1]
     classes = tuple(dict.fromkeys(name for posterior in posteriors for name in posterior.classes))
-    floor = epsilon * _fisher_scale(posteriors, weights) if "fisher" in chosen.needs else 0.0
+    floor = epsilon * _fisher_scale(posteriors, weights) if "fisher" in needs else 0.0
     tied = {
         alias: name
         for alias, name in last.tied.items()
@@ -65,18 +77,19 @@ def merge(
     for name in last.mean:
         if name in tied:
             continue
-        terms = Terms(name, posteriors, weights, classes, floor, base, scale)
+        terms = Terms(name, posteriors, weights, classes, floor, base)
         terms.check_shapes()
-        merged = _merge_tensor(terms, chosen)
-        if variance and chosen.variance and name in last.fisher:
-            merged["variance"] = chosen.variance(terms, merged["mean"], prior)
-        dtype = last.mean[name].dtype
+        merged = _merge_tensor(terms, rule, needs)
+        if variance and name in last.fisher:
+            merged["variance"] = rule.variance(terms, merged["mean"], prior)
+        # float16 and bfloat16 do not hold each other's values, so together they give float32.
+        dtype = reduce(torch.promote_types, (posterior.mean[name].dtype for posterior in posteriors))
         for group, tensor in merged.items():
             groups[group][name] = tensor.to(dtype if group == "mean" else torch.promote_types(dtype, torch.float32))
     groups["mean"] = {name: groups["mean"][tied.get(name, name)] for name in last.mean}
 
     tensors: dict[str, Any] = {group: Tensors(items) for group, items in groups.items()}
-    return Posterior(
+    result = Posterior(
         **tensors,
         classes=classes,
         head=last.head,
@@ -84,9 +97,10 @@ def merge(
         tied=tied,
         details={**last.details, "merge": {"method": method, "alpha": weights, "epsilon": floor}},
     )
+    return unfold_adapters(result, unfolded)
 
 
-def _merge_tensor(terms: Terms, method: Method) -> Merged:
+def _merge_tensor(terms: Terms, rule: MergeRule, needs: Sequence[str]) -> Merged:
     name = terms.name
     latest = [posterior for posterior, alpha in zip(terms.posteriors, terms.alpha, strict=True) if alpha][-1]
     if not latest.mean[name].is_floating_point():
@@ -94,14 +108,16 @@ def _merge_tensor(terms: Terms, method: Method) -> Merged:
     if name.endswith("running_var"):
         merged = running_variance(terms)
     elif name.endswith("running_mean") or (
-        "fisher" in method.needs and all(name not in posterior.fisher for posterior in terms.posteriors)
+        "fisher" in needs and all(name not in posterior.fisher for posterior in terms.posteriors)
     ):
-        merged = mean(terms)
-    elif method.from_base and terms.is_head and terms.base and set(terms.classes) - set(terms.base.classes):
+        merged = Mean().merge(terms)
+    elif rule.from_base and terms.is_head and terms.base and set(terms.classes) - set(terms.base.classes):
         # New classes have no row to start from, so a head that grew has no task vector.
-        merged = mean(terms)
+        merged = Mean().merge(terms)
     else:
-        merged = method.rule(terms)
+        merged = rule.merge(terms)
+        if not isinstance(merged, dict) or getattr(merged.get("mean"), "shape", None) != terms.shape:
+            raise ImmError(f"For '{name}', a merge must return {{'mean': a tensor of shape {list(terms.shape)}}}.")
     if not merged["mean"].sum().isfinite():
         # A constant buffer, such as an attention mask, may hold infinities.
         if name not in latest.fisher and all(torch.equal(term.mean, latest.mean[name]) for term in terms):
@@ -112,8 +128,6 @@ def _merge_tensor(terms: Terms, method: Method) -> Merged:
 
 
 def _check_inputs(posteriors: Sequence[Posterior], method: str, needs: Sequence[str]) -> None:
-    if not posteriors:
-        raise ImmError("There are no posteriors to merge.")
     names = {name for posterior in posteriors for name in posterior.mean}
     for number, posterior in enumerate(posteriors, 1):
         if missing := names - set(posterior.mean):

@@ -1,43 +1,70 @@
 """Merges of task vectors: each task's weights less the weights that training started from."""
 
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
 from torch import Tensor
 
+from imm.errors import ImmError
+from imm.merging.rule import MergeRule
 from imm.merging.terms import Merged, Terms, total
 
-TIES_DENSITY = 0.2
+
+@dataclass(frozen=True)
+class TaskVectors(MergeRule):
+    exact = True
+    from_base = True
+
+    scale: float = 1.0
+    """What the merged vector is multiplied by before it is added to the starting weights."""
+
+    def merge(self, terms: Terms) -> Merged:
+        return {"mean": terms.start + self.scale * self.vector(terms)}
+
+    def vector(self, terms: Terms) -> Tensor:
+        raise NotImplementedError
 
 
-def task_arithmetic(terms: Terms) -> Merged:
-    """θ₀ + λ Σ Kαₖτₖ (Ilharco et al. 2023), which for equal α is the plain sum."""
-    vector = len(terms.posteriors) * total(term.alpha * term.change(terms.start) for term in terms)
-    return _moved(terms, vector, 0.4)
+@dataclass(frozen=True)
+class TaskArithmetic(TaskVectors):
+    scale: float = 0.4
+
+    def vector(self, terms: Terms) -> Tensor:
+        """Σ Kαₖτₖ (Ilharco et al. 2023), which for equal α is the plain sum."""
+        return len(terms.posteriors) * total(term.alpha * term.change(terms.start) for term in terms)
 
 
-def ties(terms: Terms) -> Merged:
-    """Trim each vector to its largest entries, elect a sign, and average what agrees (Yadav et al. 2023)."""
-    sign = total(term.alpha * _trimmed(term.change(terms.start)) for term in terms).sign()
-    agreed, weight = torch.zeros_like(sign), torch.zeros_like(sign)
-    for term in terms:
-        vector = _trimmed(term.change(terms.start))
-        share = term.alpha * (vector * sign > 0)
-        agreed += share * vector
-        weight += share
-    return _moved(terms, agreed / weight.clamp_min(1e-300), 1.0)
+@dataclass(frozen=True)
+class Ties(TaskVectors):
+    density: float = 0.2
+    """The share of each tensor's changes that is kept."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.density <= 1:
+            raise ImmError(f"density must be above 0 and at most 1, not {self.density}.")
+
+    def vector(self, terms: Terms) -> Tensor:
+        """Trim each vector to its largest entries, elect a sign, and average what agrees (Yadav et al. 2023)."""
+        sign = total(term.alpha * self._trimmed(term.change(terms.start)) for term in terms).sign()
+        agreed, weight = torch.zeros_like(sign), torch.zeros_like(sign)
+        for term in terms:
+            vector = self._trimmed(term.change(terms.start))
+            share = term.alpha * (vector * sign > 0)
+            agreed += share * vector
+            weight += share
+        return agreed / weight.clamp_min(1e-300)
+
+    def _trimmed(self, vector: Tensor) -> Tensor:
+        dropped = min(int((1 - self.density) * vector.numel()), vector.numel() - 1)
+        return vector * (vector.abs() >= vector.abs().flatten().kthvalue(dropped + 1).values)
 
 
-def magmax(terms: Terms) -> Merged:
-    """Keep, for each weight, the change of the largest magnitude (Marczak et al. 2024)."""
-    changes = (term.change(terms.start) for term in terms)
-    return _moved(terms, reduce(lambda kept, new: new.where(new.abs() > kept.abs(), kept), changes), 0.5)
+@dataclass(frozen=True)
+class MagMax(TaskVectors):
+    scale: float = 0.5
 
-
-def _trimmed(vector: Tensor) -> Tensor:
-    dropped = int((1 - TIES_DENSITY) * vector.numel())
-    return vector * (vector.abs() >= vector.abs().flatten().kthvalue(dropped + 1).values)
-
-
-def _moved(terms: Terms, vector: Tensor, default_scale: float) -> Merged:
-    return {"mean": terms.start + (default_scale if terms.scale is None else terms.scale) * vector}
+    def vector(self, terms: Terms) -> Tensor:
+        """Keep, for each weight, the change of the largest magnitude (Marczak et al. 2024)."""
+        changes = (term.change(terms.start) for term in terms)
+        return reduce(lambda kept, new: new.where(new.abs() > kept.abs(), kept), changes)

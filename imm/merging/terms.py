@@ -62,8 +62,6 @@ class Terms:
     """What is added to a Fisher to make a precision."""
     base: Posterior | None = None
     """The weights that task vectors start from."""
-    scale: float | None = None
-    """What the merged task vector is multiplied by, if not the method's default."""
 
     @property
     def is_head(self) -> bool:

@@ -1,11 +1,16 @@
 """Elastic weight consolidation (Kirkpatrick et al. 2017) and its online form (Schwarz et al. 2018)."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from imm.errors import ImmError
+from imm.methods.learner import FineTuning, Learner
 from imm.methods.lesson import Lesson
+from imm.methods.method import Runner, State, TaskOutline
+from imm.methods.statistics import Fisher
 from imm.posterior import Posterior
 
 
@@ -62,10 +67,42 @@ def _padded(tensor: Tensor, like: Tensor) -> Tensor:
     return torch.cat([tensor.to(like), like.new_zeros(len(like) - len(tensor), *like.shape[1:])])
 
 
-def learn_with_ewc(lesson: Lesson, *, ewc: float) -> None:
-    lesson.train(penalties=[ElasticPenalty(lesson.model, ewc, lesson.earlier)])
+@dataclass(frozen=True)
+class EWC(Learner):
+    """Its state holds each task's weights and Fisher."""
+
+    strength = "ewc"
+
+    ewc: float = 1000.0
+    """λ, which holds the weights that earlier tasks need."""
+
+    def __post_init__(self) -> None:
+        self.refuse_negative_options()
+
+    def learn(self, state: State, task: TaskOutline, run: Runner) -> State:
+        earlier = state.statistics.values()
+        weights = run(self if earlier else FineTuning(), state.weights, *earlier)
+        return self.adopt(replace(state, weights=weights), task, run)
+
+    def adopt(self, state: State, task: TaskOutline, run: Runner) -> State:
+        posterior = state.weights | run(task.statistics.get(Fisher.kind, Fisher()), state.weights)
+        statistics = {**state.statistics, f"task {state.tasks + 1}": posterior}
+        return State(state.weights, statistics=statistics, tasks=state.tasks + 1)
+
+    def train(self, lesson: Lesson, *inputs: Posterior) -> None:
+        lesson.train(penalties=[ElasticPenalty(lesson.model, self.ewc, inputs)])
 
 
-def learn_with_online_ewc(lesson: Lesson, *, ewc: float, ewc_decay: float) -> None:
-    weights = [ewc_decay**age for age in reversed(range(len(lesson.earlier)))]
-    lesson.train(penalties=[ElasticPenalty(lesson.model, ewc, lesson.earlier, weights, lesson.earlier[-1])])
+@dataclass(frozen=True)
+class OnlineEWC(EWC):
+    ewc_decay: float = 1.0
+    """The share of its Fisher that is kept from one task to the next."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ewc_decay > 1:
+            raise ImmError(f"ewc_decay must be at most 1, not {self.ewc_decay}.")
+
+    def train(self, lesson: Lesson, *inputs: Posterior) -> None:
+        weights = [self.ewc_decay**age for age in reversed(range(len(inputs)))]
+        lesson.train(penalties=[ElasticPenalty(lesson.model, self.ewc, inputs, weights, inputs[-1])])

@@ -1,7 +1,7 @@
-"""What a learner is given for one task, and the options that learners take."""
+"""What a step that reads one task's data is given."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,41 +9,11 @@ import torch
 from torch import nn
 
 from imm.data.examples import Examples
-from imm.errors import ImmError
 from imm.models.outputs import Inputs
 from imm.posterior import Posterior
 from imm.training.loop import Progress, train
 from imm.training.losses import Softmaxes, cross_entropy
 from imm.training.settings import Training
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """The learners' options. Each learner reads only its own."""
-
-    l2: float = 1e-3
-    """λ of L2 transfer."""
-    drop: float = 0.5
-    """p of drop transfer."""
-    ewc: float = 1000.0
-    """λ of EWC and online EWC."""
-    ewc_decay: float = 1.0
-    """The share of its Fisher that online EWC keeps from one task to the next."""
-    lwf: float = 1.0
-    """The weight of LwF's distillation loss."""
-    lwf_temperature: float = 2.0
-    """The temperature of LwF's distillation."""
-
-    def __post_init__(self) -> None:
-        for option in fields(self):
-            if not getattr(self, option.name) >= 0:
-                raise ImmError(f"{option.name} must be 0 or more, not {getattr(self, option.name)}.")
-        if self.drop >= 1:
-            raise ImmError(f"drop must be below 1, not {self.drop}.")
-        if self.ewc_decay > 1:
-            raise ImmError(f"ewc_decay must be at most 1, not {self.ewc_decay}.")
-        if not self.lwf_temperature:
-            raise ImmError("lwf_temperature must be above 0.")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,18 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from imm.errors import ImmError
 from imm.hardware import device_of
+from imm.methods.learner import FineTuning, Learner
 from imm.methods.lesson import Lesson
+from imm.methods.method import Runner, State, TaskOutline
 from imm.models.outputs import Inputs, logits_of
+from imm.posterior import Posterior
 from imm.training.losses import Softmaxes, restrictor
 
 
@@ -36,24 +40,52 @@ class _KeepRows:
             tensor.grad[self._rows] = 0
 
 
-def learn_with_lwf(lesson: Lesson, *, lwf: float, lwf_temperature: float) -> None:
-    model = lesson.model
-    teacher = copy.deepcopy(model).eval()
-    _warm_up_new_rows(lesson)
-    restrict = restrictor(lesson.softmaxes, device_of(model))
+@dataclass(frozen=True)
+class LwF(Learner):
+    strength = "lwf"
 
-    def loss(inputs: Inputs, labels: Tensor) -> Tensor:
-        logits = logits_of(model, inputs)
-        with torch.no_grad():
-            before = logits_of(teacher, inputs)
-        kept = distillation(logits, before, lesson.earlier_softmaxes, lwf_temperature)
-        return nn.functional.cross_entropy(restrict(logits, labels), labels) + lwf * kept
+    lwf: float = 1.0
+    """The weight of the distillation loss."""
+    lwf_temperature: float = 2.0
+    """The temperature of the distillation."""
 
-    lesson.train(loss=loss)
+    def __post_init__(self) -> None:
+        self.refuse_negative_options()
+        if not self.lwf_temperature:
+            raise ImmError("lwf_temperature must be above 0.")
+
+    def learn(self, state: State, task: TaskOutline, run: Runner) -> State:
+        recipe = Distilling(self.lwf, self.lwf_temperature, task.earlier) if state.tasks else FineTuning()
+        return State(run(recipe, state.weights), tasks=state.tasks + 1)
 
 
-def _warm_up_new_rows(lesson: Lesson) -> None:
-    old = {output for outputs in lesson.earlier_softmaxes for output in outputs}
+@dataclass(frozen=True)
+class Distilling(LwF):
+    earlier: tuple[tuple[str, ...], ...] = ()
+    """The classes of each softmax to keep. By default one over all earlier outputs."""
+
+    def train(self, lesson: Lesson, *inputs: Posterior) -> None:
+        rows = {name: row for row, name in enumerate(lesson.classes)}
+        earlier = [[rows[name] for name in group if name in rows] for group in self.earlier] or [
+            list(range(lesson.known))
+        ]
+        model = lesson.model
+        teacher = copy.deepcopy(model).eval()
+        _warm_up_new_rows(lesson, earlier)
+        restrict = restrictor(lesson.softmaxes, device_of(model))
+
+        def loss(inputs: Inputs, labels: Tensor) -> Tensor:
+            logits = logits_of(model, inputs)
+            with torch.no_grad():
+                before = logits_of(teacher, inputs)
+            kept = distillation(logits, before, earlier, self.lwf_temperature)
+            return nn.functional.cross_entropy(restrict(logits, labels), labels) + self.lwf * kept
+
+        lesson.train(loss=loss)
+
+
+def _warm_up_new_rows(lesson: Lesson, earlier: Softmaxes) -> None:
+    old = {output for outputs in earlier for output in outputs}
     if not lesson.head or set(lesson.examples.labels.unique().tolist()) <= old:
         return
     trunk = [p for name, p in lesson.model.named_parameters() if p.requires_grad and name not in lesson.head]

@@ -1,15 +1,17 @@
 """PathNet (Fernando et al. 2017), as a perceptron."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from imm.methods.learner import Learner
 from imm.methods.lesson import Lesson
 from imm.models.outputs import Inputs
 from imm.models.per_task import PerTaskNetwork
+from imm.posterior import Posterior
 from imm.seeds import derive_seed
 from imm.training.descent import make_optimizer
 from imm.training.loop import train
@@ -55,44 +57,48 @@ def mutated(path: Tensor) -> Tensor:
     return (path + moves) % MODULES
 
 
-def learn_with_pathnet(lesson: Lesson) -> None:
-    """Run binary tournaments on about as many examples as the study's epochs hold, then train the winner."""
-    network = cast(PathNet, lesson.model)
-    frozen = {module for path in network.paths for layer in network.modules_on(path) for module in layer}
-    network.requires_grad_(False)
-    for module in network.grid:
-        if module not in frozen:
-            cast(nn.Linear, module.requires_grad_(True)).reset_parameters()
-    network.add_task(len(lesson.softmaxes[0]))
-    network.to(lesson.device)
-    first_output = min(lesson.softmaxes[0])
-    settings = replace(lesson.settings, epochs=1, batch_size=BATCH_SIZE, schedule="constant")
-    optimizer = make_optimizer(network, settings)
-    hits: list[Tensor] = []
+@dataclass(frozen=True)
+class EvolvingPaths(Learner):
+    own_model = PathNet
 
-    def loss(inputs: Inputs, labels: Tensor) -> Tensor:
-        logits = network.task_logits(cast(Tensor, inputs), -1)
-        hits.append(logits.argmax(1) == labels - first_output)
-        return nn.functional.cross_entropy(logits, labels - first_output)
+    def train(self, lesson: Lesson, *inputs: Posterior) -> None:
+        """Run binary tournaments on about as many examples as the study's epochs hold, then train the winner."""
+        network = cast(PathNet, lesson.model)
+        frozen = {module for path in network.paths for layer in network.modules_on(path) for module in layer}
+        network.requires_grad_(False)
+        for module in network.grid:
+            if module not in frozen:
+                cast(nn.Linear, module.requires_grad_(True)).reset_parameters()
+        network.add_task(len(lesson.softmaxes[0]))
+        network.to(lesson.device)
+        first_output = min(lesson.softmaxes[0])
+        settings = replace(lesson.settings, epochs=1, batch_size=BATCH_SIZE, schedule="constant")
+        optimizer = make_optimizer(network, settings)
+        hits: list[Tensor] = []
 
-    def fitness(path: Tensor, seed: int) -> float:
-        network.paths[-1] = path
-        hits.clear()
-        some = lesson.examples.select(torch.randperm(len(lesson.examples))[: BATCHES * BATCH_SIZE])
-        train(network, some, settings, seed=seed, loss=loss, optimizer=optimizer)
-        return torch.cat(hits).float().mean().item()
+        def loss(inputs: Inputs, labels: Tensor) -> Tensor:
+            logits = network.task_logits(cast(Tensor, inputs), -1)
+            hits.append(logits.argmax(1) == labels - first_output)
+            return nn.functional.cross_entropy(logits, labels - first_output)
 
-    population = torch.randint(MODULES, (POPULATION, LAYERS, ACTIVE))
-    budget = lesson.settings.epochs * len(lesson.examples) // (2 * BATCHES * BATCH_SIZE)
-    best = (-1.0, population[0])
-    for generation in range(max(budget, LEAST_GENERATIONS)):
-        pair = torch.randperm(POPULATION)[:2].tolist()
-        scores = {one: fitness(population[one], derive_seed(lesson.seed, generation, one)) for one in pair}
-        loser, winner = sorted(pair, key=scores.__getitem__)
-        population[loser] = mutated(population[winner])
-        if scores[winner] >= best[0]:
-            best = (scores[winner], population[winner].clone())
-    # Later tournaments moved modules that the best path shares, so it gets one pass of its own.
-    network.paths[-1] = best[1]
-    lesson.train(settings=replace(lesson.settings, epochs=1), loss=loss, optimizer=optimizer)
-    lesson.notes["path"] = best[1].tolist()
+        def fitness(path: Tensor, seed: int) -> float:
+            network.paths[-1] = path
+            hits.clear()
+            some = lesson.examples.select(torch.randperm(len(lesson.examples))[: BATCHES * BATCH_SIZE])
+            train(network, some, settings, seed=seed, loss=loss, optimizer=optimizer)
+            return torch.cat(hits).float().mean().item()
+
+        population = torch.randint(MODULES, (POPULATION, LAYERS, ACTIVE))
+        budget = lesson.settings.epochs * len(lesson.examples) // (2 * BATCHES * BATCH_SIZE)
+        best = (-1.0, population[0])
+        for generation in range(max(budget, LEAST_GENERATIONS)):
+            pair = torch.randperm(POPULATION)[:2].tolist()
+            scores = {one: fitness(population[one], derive_seed(lesson.seed, generation, one)) for one in pair}
+            loser, winner = sorted(pair, key=scores.__getitem__)
+            population[loser] = mutated(population[winner])
+            if scores[winner] >= best[0]:
+                best = (scores[winner], population[winner].clone())
+        # Later tournaments moved modules that the best path shares, so it gets one pass of its own.
+        network.paths[-1] = best[1]
+        lesson.train(settings=replace(lesson.settings, epochs=1), loss=loss, optimizer=optimizer)
+        lesson.notes["path"] = best[1].tolist()

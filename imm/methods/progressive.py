@@ -1,13 +1,16 @@
 """Progressive networks (Rusu et al. 2016), as a perceptron."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from imm.methods.learner import Learner
 from imm.methods.lesson import Lesson
 from imm.models.per_task import PerTaskNetwork
+from imm.posterior import Posterior
 
 
 class ProgressiveNetwork(PerTaskNetwork):
@@ -36,9 +39,13 @@ class ProgressiveNetwork(PerTaskNetwork):
         return torch.cat(logits, 1)
 
 
-def learn_progressively(lesson: Lesson) -> None:
-    network = cast(ProgressiveNetwork, lesson.model)
-    network.requires_grad_(False)
-    network.add_task(len(lesson.softmaxes[0]))
-    network.to(lesson.device)
-    lesson.train()
+@dataclass(frozen=True)
+class Progressive(Learner):
+    own_model = ProgressiveNetwork
+
+    def train(self, lesson: Lesson, *inputs: Posterior) -> None:
+        network = cast(ProgressiveNetwork, lesson.model)
+        network.requires_grad_(False)
+        network.add_task(len(lesson.softmaxes[0]))
+        network.to(lesson.device)
+        lesson.train()

@@ -9,7 +9,7 @@ from torch import nn
 
 from imm.data.examples import Examples, concatenate
 from imm.errors import ImmError
-from imm.hardware import device_of, fast_products
+from imm.hardware import fast_products
 from imm.methods.lesson import Lesson
 from imm.methods.method import Derivation, Measurement, Recipe, TaskOutline
 from imm.models.head import add_classes, load_posterior
@@ -34,11 +34,11 @@ def measured(
     settings: Training,
     seed: int,
     own_softmax: bool,
-    **monitoring: Any,
+    **facilities: Any,
 ) -> Posterior:
     """Prepare the lesson and take the measurement. The model holds the first input's weights.
 
-    With `own_softmax`, an example competes only among its own task's classes. `monitoring` goes to the `Lesson`.
+    With `own_softmax`, an example competes only among its own task's classes. `facilities` go to the `Lesson`.
     """
     start = inputs[0]
     classes = tuple(dict.fromkeys([*start.classes, *(name for task in tasks for name in task.classes)]))
@@ -57,10 +57,9 @@ def measured(
             head=start.head,
             known=len(start.classes),
             softmaxes=rows if own_softmax else (),
-            device=device_of(model),
             classes=classes if recipe.adds_classes else tuple(start.classes),
             preprocessing=start.details.get("preprocessing"),
-            **monitoring,
+            **facilities,
         )
         return _checked(recipe, recipe.measure(lesson, *inputs))
 
@@ -102,10 +101,11 @@ class DirectRunner:
             return derived(recipe, inputs)
         model, task = self.model, TaskExamples(self.task.classes, self.train, self.validation)
         load_posterior(model, inputs[0])
+        device = next(model.parameters(), torch.empty(0)).device  # a network that grows may start with nothing
         trainable = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
         modes = {module: module.training for module in model.modules()}
         try:
-            return measured(recipe, inputs, model, [task], self.settings, self.seed, self.task_identity)
+            return measured(recipe, inputs, model, [task], self.settings, self.seed, self.task_identity, device=device)
         finally:
             # In the pipeline each step gets a new network, so one step must leave nothing for the next here either.
             model.zero_grad()

@@ -70,7 +70,7 @@ def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None
     """
     from imm_flows import prediction
     from imm_flows.cli.tables import printable
-    from imm_flows.studies.frames import write_csv
+    from imm_flows.spreadsheets import write_csv
 
     if csv and csv.exists() and Path(inputs).exists() and csv.samefile(inputs):
         raise click.BadParameter("it would overwrite the input", param_hint="--csv")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from imm_flows.cli import checkpoints
 from imm_flows.cli.arguments import comma_list, output_file, prepare_prefect
 
 
@@ -31,7 +32,8 @@ def run(
     name = read_study(path, seeds, overrides)[0].study.name
     from imm_flows.cli.tables import print_table, printable
     from imm_flows.flows.study import run_study
-    from imm_flows.studies.frames import headline, summary, write_csv
+    from imm_flows.spreadsheets import write_csv
+    from imm_flows.studies.frames import headline, summary
 
     frame = run_study(path, seeds, list(overrides), workers, dask)
     if csv:
@@ -58,22 +60,33 @@ def init(preset: str | None) -> None:
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True, metavar="RUN_ID | FILE...")
-@click.option("--method", help="mean, mode, cov, task-arithmetic, ties or magmax. Default: the run's own.")
+@click.option(
+    "--method", help="mean, mode, cov, task-arithmetic, ties, magmax or FILE.py:NAME. Default: the run's own."
+)
 @click.option("--alpha", callback=comma_list(float), metavar="A,B,...", help="Each task's weight, or the last's.")
 @click.option("--tasks", callback=comma_list(int), metavar="1,3", help="Merge only these tasks.")
 @click.option("--scale", type=click.FloatRange(0, min_open=True), help="Multiplies a merged task vector.")
+@click.option("--base", metavar="CHECKPOINT", help="The checkpoint that the fine-tunes started from, for task vectors.")
 @click.option("--out", callback=output_file, metavar="FILE", help="Write the state dict as safetensors.")
-@click.option("--run-code", is_flag=True, help="Import the model or Dataset code that the run names, to evaluate.")
+@click.option("--run-code", is_flag=True, help="Import the model, Dataset or merge code that the run names.")
 def merge(
     sources: tuple[str, ...],
     method: str | None,
     alpha: list[float] | None,
     tasks: list[int] | None,
     scale: float | None,
+    base: str | None,
     out: Path | None,
     run_code: bool,
 ) -> None:
-    """Merge a run's stored posteriors again, or files from Posterior.save. Needs no data."""
+    """Merge a run's stored posteriors again, files from Posterior.save, or checkpoints. Needs no data."""
+    if checkpoints.are_checkpoints(sources):
+        if tasks:
+            raise click.UsageError("--tasks picks from a stored run. List only the checkpoints that you want.")
+        checkpoints.merge_checkpoints(sources, method, alpha, scale, base, out)
+        return
+    if base:
+        raise click.UsageError("--base is for plain checkpoints. A stored run knows its starting weights.")
     prepare_prefect()
     from imm_flows.cli.tables import print_table
     from imm_flows.flows.remerge import are_files, merge_step, remerge
@@ -84,7 +97,7 @@ def merge(
     if not are_files(sources):
         # Refuse a bad request before waiting for Prefect to start.
         with Store() as store:
-            merge_step(stored_result(store, sources[0]), method, weights, tasks, scale)
+            merge_step(stored_result(store, sources[0]), method, weights, tasks, scale, run_code)
     frame = remerge(list(sources), method, weights, tasks, scale, str(out) if out else None, run_code)
     click.echo(f"Merged with α = {', '.join(f'{one:.3g}' for one in frame.attrs['alpha'])}.")
     if reason := frame.attrs["not_evaluated"]:

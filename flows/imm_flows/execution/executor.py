@@ -8,22 +8,10 @@ from prefect.runtime import flow_run
 from imm.errors import ImmError
 from imm.hardware import fast_products, keep_freed_memory
 from imm_flows.display import progress_bar
-from imm_flows.steps.step import Step
-from imm_flows.steps.work import Work
+from imm_flows.execution.job import Facilities, Found, Job, Runnable
 from imm_flows.store.records import FLOW_TAG, Record
 from imm_flows.store.store import Store
 from imm_flows.store.writer import RunWriter
-
-
-# Plain classes, since Prefect searches and copies the tuples, dataclasses and models that a task takes or returns.
-class Job:
-    def __init__(self, step: Step, key: str) -> None:
-        self.step, self.key, self.name = step, key, step.label or step.kind
-
-
-class Found:
-    def __init__(self, record: Record, *, cached: bool) -> None:
-        self.record, self.cached = record, cached
 
 
 class Executor:
@@ -40,18 +28,17 @@ class Executor:
         self._by_run[record.ref.run_id] = record
         return Found(record, cached=bool(stored))
 
-    def _compute(self, step: Step, key: str, name: str) -> Record:
+    def _compute(self, step: Runnable, key: str, name: str) -> Record:
         keep_freed_memory()
         with RunWriter(self.store, step.experiment(), name, step.kind, key) as run, progress_bar(name) as bar:
-            run.params |= step.params()
             run.tags |= {"imm.device": self.device.type, "prefect.flow_run_id": str(flow_run.id)}
             run.tags[FLOW_TAG] = str(flow_run.flow_name)
             try:
                 with fast_products():
-                    values = step.compute(Work(self.store, run, self.device, bar, self._by_run))
+                    record = step.perform(Facilities(self.store, run, self.device, bar, self._by_run))
             except ImmError as error:
                 raise type(error)(f"{name}: {error}") from error
             except torch.OutOfMemoryError as error:
                 raise ImmError(f"{name}: the GPU's memory is full. Lower training.batch_size.") from error
             gc.collect(1)  # a few objects in a cycle can hold a whole model, and would not trigger a collection
-            return run.finish(step.model_dump(mode="json"), values)
+            return record

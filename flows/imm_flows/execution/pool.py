@@ -21,12 +21,11 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 from imm.errors import ImmError
 from imm.hardware import Precision
 from imm_flows.display import progress_bar
-from imm_flows.execution.executor import Found, Job
+from imm_flows.execution.job import Found, Job, Runnable
 from imm_flows.execution.runner import Item, Runner, native_precision
 from imm_flows.execution.worker import find_or_compute, start_local_worker
 from imm_flows.servers.process import HOST
 from imm_flows.servers.recording import latest_task_run, wait_until_recorded
-from imm_flows.steps.step import Step
 from imm_flows.store.records import without_credentials
 from imm_flows.store.store import Store
 
@@ -50,7 +49,7 @@ class PoolRunner(Runner):
         self._futures: dict[str, PrefectFuture[Any]] = {}
         self._submitting = threading.Lock()
 
-    def ahead(self, step: Step) -> None:
+    def ahead(self, step: Runnable) -> None:
         self._submit(Job(step, step.key()))
 
     def _submit(self, job: Job) -> PrefectFuture[Any]:

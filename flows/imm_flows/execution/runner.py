@@ -14,9 +14,9 @@ from prefect.states import Completed
 
 from imm.hardware import Precision, pick_device, pick_precision
 from imm_flows.display import console
-from imm_flows.execution.executor import Executor, Found, Job
+from imm_flows.execution.executor import Executor
+from imm_flows.execution.job import Found, Job, Runnable
 from imm_flows.servers.recording import latest_task_run
-from imm_flows.steps.step import Step
 from imm_flows.store.records import Record
 from imm_flows.store.store import Store, UnreachableError
 
@@ -37,7 +37,7 @@ class Runner:
         self._tasks: dict[str, Task[..., Any]] = {}
         self._thread = threading.local()
 
-    def __call__(self, step: Step) -> Record:
+    def __call__(self, step: Runnable) -> Record:
         key = step.key()
         if key not in self.found:
             found = self._run(Job(step, key))
@@ -49,7 +49,7 @@ class Runner:
     def precision(self, asked: Precision | Literal["auto"]) -> Precision:
         return self._native if asked == "auto" else asked
 
-    def ahead(self, step: Step) -> None:
+    def ahead(self, step: Runnable) -> None:
         """Say that the step will be asked for, so that an idle worker can begin it."""
 
     def each(self, strands: Sequence[Callable[[], Item]]) -> list[Item]:

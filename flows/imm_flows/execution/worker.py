@@ -14,13 +14,14 @@ from prefect.runtime import flow_run
 from imm.errors import ImmError
 from imm.hardware import pick_device
 from imm_flows.display import console, silence_prefect
-from imm_flows.execution.executor import Executor, Job
+from imm_flows.execution.executor import Executor
+from imm_flows.execution.job import Job
 from imm_flows.execution.runner import final_state
-from imm_flows.steps.data import forget_data
 from imm_flows.store.records import without_credentials
 from imm_flows.store.store import Store
 
 _one_at_a_time = threading.Lock()
+_flow_runs: list[object] = []
 
 
 def find_or_compute(job: Job, tracking_uri: str, device: str) -> State[Any]:
@@ -28,13 +29,15 @@ def find_or_compute(job: Job, tracking_uri: str, device: str) -> State[Any]:
     with _one_at_a_time:
         if job.step.key() != job.key:
             raise ImmError(f"{job.name}: a worker has other imm code than the flow. Install the same version on all.")
+        if _flow_runs != [flow_run.id]:
+            _flow_runs[:] = [flow_run.id]
+            job.step.forget_files()
         return final_state(_executor(str(flow_run.id), tracking_uri, device)(job))
 
 
 @lru_cache(maxsize=1)
 def _executor(flow_run_id: str, tracking_uri: str, device: str) -> Executor:
-    """A new one for each flow run, since files and artifacts may have changed since the last."""
-    forget_data()
+    """A new one for each flow run, since artifacts may have changed since the last."""
     own = os.environ.get("MLFLOW_TRACKING_URI", "")
     return Executor(Store(own if without_credentials(own) == tracking_uri else tracking_uri), pick_device(device))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from imm.errors import ImmError
-from imm.merging.methods import METHODS
+from imm.merging.rules import MERGES
 from imm_flows.execution.runner import Runner
 from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.steps.evaluate import Scoring
@@ -38,7 +38,7 @@ def build_report(study: str | None = None, out: str = PAGE, run_code: bool = Fal
         name, run_ids = latest_results(store, study)
         records = [store.record(run_id) for run_id in run_ids]
         first_seed = [one.step for one in records if one.step["seed"] == records[0].step["seed"]]
-        run = Runner(store)
+        run = Runner(store, records[0].step.get("device", "auto"))
         analyses: dict[str, dict[str, Ref]] = defaultdict(dict)
         failures = {}
         for title, step, result in _analyses([Result.model_validate(one) for one in first_seed]):
@@ -67,14 +67,14 @@ def build_report(study: str | None = None, out: str = PAGE, run_code: bool = Fal
 def _analyses(results: Sequence[Result]) -> Iterator[tuple[str, Step, Result]]:
     learners: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        if result.merge in METHODS and not result.tuned and len(result.posteriors) > 1:
+        if result.merge in MERGES and not result.tuned and len(result.posteriors) > 1:
             learners[row_name(result.learner, "none", False, result.variant)].append(result)
     for title, merges in list(learners.items())[:MOST_LEARNERS]:
         one = merges[0]
         scoring: dict[str, Any] = {"network": one.network, "task_identity": one.task_identity}
         yield title, Overlap(inputs=one.posteriors[:MOST_OVERLAPS]), one
         if all(source[0] not in one.start for source in one.posteriors):
-            methods = tuple(merge.merge for merge in merges)
+            methods = {merge.merge: merge.rule_options for merge in merges}
             inputs = (one.posteriors[0], one.posteriors[1])
             yield (
                 title,

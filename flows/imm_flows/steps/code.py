@@ -12,8 +12,8 @@ from imm_flows.steps.recipes import is_users
 from imm_flows.store.records import json_digest
 
 _PACKAGES = {"imm": Path(imm.__file__).parent, "imm_flows": Path(imm_flows.__file__).parent}
-# These only list choices. A step names the module that it chose, so changing another leaves its key alone.
-_REGISTRIES = {"imm.methods.learners", "imm.merging.rules", "imm.merging.methods"}
+# This only lists choices. A step names the class that it chose, so changing another leaves its key alone.
+_REGISTRIES = {"imm.methods.learners"}
 # Data enters a key by its content. Of the code in imm.data, only what turns that content into batches counts.
 _SERVING_DATA = {"examples", "augmentation", "stores", "passes", "kind", "pixels", "encoding", "tokens"}
 
@@ -49,7 +49,7 @@ def _parse(source: bytes) -> tuple[str, list[str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = [line for line in node.body if not _is_docstring(line)]
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id.endswith("Error"):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Error"):
             node.args = []
     return json_digest(ast.unparse(tree)), imported
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from imm.evaluation.accuracy import Score, logit_batches, score
 from imm.merging.merge import merge
-from imm.merging.methods import METHODS
 from imm.models.head import load_posterior
 from imm.posterior import Posterior
 from imm_flows.steps.data import DATA_CODE, Split, softmaxes
+from imm_flows.steps.merge import Merge
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
@@ -72,23 +72,21 @@ class SweepAlpha(Scoring):
 
     kind: ClassVar[str] = "sweep"
 
-    inputs: tuple[Refs, ...]
-    method: str
+    merge: Merge
+    """Its own α is not used."""
     alphas: tuple[float, ...]
-    base: Refs = ()
-    scale: float | None = None
 
     def code(self) -> tuple[str, ...]:
-        return (*super().code(), METHODS[self.method].rule.__module__)
+        return (*super().code(), *self.merge.code())
 
     def compute(self, work: Work) -> Values:
-        posteriors = [_in_memory(work.load(source)) for source in self.inputs]
-        base = _in_memory(work.load(self.base)) if self.base else None
+        posteriors = [_in_memory(work.load(source)) for source in self.merge.inputs]
+        rule, base = self.merge.rule, _in_memory(work.load(self.merge.base)) if self.merge.base else None
         model = work.model(self.network, posteriors[-1])
         curve = []
         for done, alpha in enumerate(self.alphas):
             work.bar(done, len(self.alphas))
-            merged = merge(posteriors, self.method, alpha, base=base, scale=self.scale)
+            merged = merge(posteriors, rule, alpha, base=base)
             load_posterior(model, merged)
             curve.append([one.accuracy for one in self.scores(model, merged.classes)])
             # MLflow's steps are whole numbers, so a curve's step is α in thousandths.

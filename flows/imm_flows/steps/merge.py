@@ -4,13 +4,16 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import SerializationInfo, SerializerFunctionWrapHandler, WrapSerializer, model_validator
 
 from imm.merging.merge import RELATIVE_EPSILON, merge
-from imm.merging.methods import METHODS
+from imm.merging.rule import MergeRule
+from imm.merging.rules import MERGES, merge_rule
 from imm.posterior import Posterior
+from imm_flows.steps.recipes import rebuild
 from imm_flows.steps.start import File
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work, open_posterior
@@ -39,35 +42,63 @@ class Derived(Step):
         return dict(posterior.details.get("merge", {}))
 
 
+def _without_place(method: str, default: SerializerFunctionWrapHandler, info: SerializationInfo) -> str:
+    return method.rpartition(":")[2] if info.context == "key" else method
+
+
+# A record of format 1 has no options. These are the values that it was computed with.
+FORMAT_1_OPTIONS: dict[str, dict[str, float]] = {
+    "cov": {"damping": 1e-3},
+    "task-arithmetic": {"scale": 0.4},
+    "ties": {"scale": 1.0, "density": 0.2},
+    "magmax": {"scale": 0.5},
+}
+
+
 class Merge(Derived):
     kind: ClassVar[str] = "merge"
 
     inputs: tuple[Refs, ...]
-    method: str
+    method: Annotated[str, WrapSerializer(_without_place)]
+    """A rule's name, or the user's own as `file.py:name`."""
+    options: dict[str, Any]
+    """Every field of the rule."""
     alpha: tuple[float, ...]
     relative_epsilon: float = RELATIVE_EPSILON
     base: Refs = ()
-    scale: float | None = None
     keep_sums: bool = False
     """Store the merged statistics too, so that another task can be folded in."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, given: dict[str, Any]) -> dict[str, Any]:
+        scale = {"scale": given["scale"]} if given.get("scale") else {}
+        return {"options": FORMAT_1_OPTIONS.get(given["method"], {}) | scale, **given}
+
+    @property
+    def rule(self) -> MergeRule:
+        return merge_rule(self.method, **rebuild(self.options))
+
     @property
     def exact(self) -> bool:
-        return METHODS[self.method].exact
+        return self.rule.exact
+
+    @property
+    def is_users_code(self) -> bool:
+        return self.method not in MERGES
 
     def code(self) -> tuple[str, ...]:
-        return (__name__, METHODS[self.method].rule.__module__)
+        return (__name__, self.method) if self.is_users_code else (__name__,)
 
     def derive(self, store: Store) -> Posterior:
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # checking the digests takes as long as merging
             inputs = list(threads.map(partial(open_posterior, store), self.inputs))
         merged = merge(
             inputs,
-            self.method,
+            self.rule,
             self.alpha,
             epsilon=self.relative_epsilon,
             base=open_posterior(store, self.base) if self.base else None,
-            scale=self.scale,
         )
         return merged if self.keep_sums else replace(merged, fisher={}, covariances={})
 

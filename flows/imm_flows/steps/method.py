@@ -73,6 +73,7 @@ class Measure(RecipeStep):
             self.training,
             self.seed,
             self.own_softmax,
+            device=work.device,
             progress=progress,
             bar=work.bar,
             checkpoints=work.run.checkpoints(),

@@ -14,8 +14,7 @@ Described = dict[str, Any]
 
 def describe(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
-        given = {one.name: describe(getattr(value, one.name)) for one in fields(value) if one.init}
-        return {"class": _reference(type(value)), "fields": given}
+        return {"class": _reference(type(value)), "fields": options_of(value)}
     if isinstance(value, tuple | list):
         return [describe(part) for part in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -23,6 +22,10 @@ def describe(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise ImmError(f"A recipe's fields must be plain JSON values or dataclasses, not a {type(value).__name__}.")
+
+
+def options_of(config: Any) -> dict[str, Any]:
+    return {one.name: describe(getattr(config, one.name)) for one in fields(config) if one.init}
 
 
 def rebuild(value: Any) -> Any:

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from imm.data.examples import Examples
 from imm.evaluation.accuracy import batch_size_for
-from imm.hardware import Precision
 from imm.models.outputs import Inputs
 from imm.posterior import Posterior
 from imm.statistics.covariance import estimate_covariances
-from imm.statistics.fisher.estimate import estimate_fisher
 from imm_flows.steps.data import DATA_CODE, Split
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
@@ -39,33 +37,6 @@ class Statistic(Step):
         for number, batch in enumerate(examples.batches(size, device=work.device)):
             work.bar(number * size, len(examples))
             yield batch
-
-
-class Fisher(Statistic):
-    kind: ClassVar[str] = "fisher"
-
-    estimator: str
-    softmax: tuple[str, ...] | None
-    """The classes of the softmax that the task was trained with, if not all."""
-    precision: Precision
-
-    def compute(self, work: Work) -> Values:
-        weights = work.load(self.weights)
-        rows = {name: row for row, name in enumerate(weights.classes)}
-        # Only the empirical Fisher reads labels, so the others can take any task's inputs.
-        labelled = self.estimator == "empirical"
-        fisher = estimate_fisher(
-            work.model(self.network, weights).to(memory_format=torch.contiguous_format),
-            self.batches(self.split.labelled_for(weights.classes) if labelled else self.split.examples(), work),
-            self.estimator,
-            outputs=None if self.softmax is None else [rows[name] for name in self.softmax],
-            precision=self.precision,
-            seed=self.seed,
-        )
-        work.save(Posterior({}, fisher))
-        mass = {name: tensor.sum().item() for name, tensor in fisher.items()}
-        work.run.metric("trace", sum(mass.values()))
-        return {"mass": mass}
 
 
 class Covariances(Statistic):

@@ -1,15 +1,15 @@
 """A step: a frozen description of one computation, whose key decides whether it is reused."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
+from imm_flows.execution.job import Facilities
 from imm_flows.steps.code import code_digest
-from imm_flows.store.records import STEPS_EXPERIMENT, json_digest, refs_in
-
-if TYPE_CHECKING:
-    from imm_flows.steps.work import Work
+from imm_flows.steps.data import forget_data
+from imm_flows.steps.work import Work
+from imm_flows.store.records import STEPS_EXPERIMENT, Record, json_digest, refs_in
 
 Values = dict[str, Any]
 
@@ -21,12 +21,19 @@ class Step(BaseModel):
     label: str = ""
     """Names the run. Not part of the key."""
 
-    def compute(self, work: "Work") -> Values:
+    def compute(self, work: Work) -> Values:
         """Save any tensors with `work.save`, and return what else was found."""
         raise NotImplementedError
 
+    def perform(self, facilities: Facilities) -> Record:
+        facilities.run.params |= self.params()
+        return facilities.run.finish(self.model_dump(mode="json"), self.compute(Work(**vars(facilities))))
+
+    def forget_files(self) -> None:
+        forget_data()
+
     def code(self) -> tuple[str, ...]:
-        """The modules that compute this step, apart from the library modules that they import."""
+        """The modules or classes that compute this step, apart from the library modules that they import."""
         return (type(self).__module__,)
 
     def key(self) -> str:
@@ -49,9 +56,11 @@ class Pointer(Step):
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    if name.endswith((".data", ".encoder")):  # these can hold a whole tokeniser or model config
+        return
     if isinstance(value, list) and (refs := list(refs_in(value))):
         yield name, " ".join(ref.run_id for ref in refs)
-    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+    elif isinstance(value, list) and value and isinstance(value[0], Mapping) and "digest" in value[0]:
         yield name, ", ".join(f"{split['name']} ({split['digest'][:12]})" for split in value)
     elif isinstance(value, Mapping) and name.count(".") < 1 and not name.endswith("options"):
         for key, part in value.items():

@@ -1,10 +1,11 @@
 """Training on one task, or for the joint control on several at once."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from imm.data.examples import concatenate
-from imm.methods.learners import LEARNERS
+from imm.methods.auto.controls import keep_trunk
+from imm.methods.auto.learn import learn_auto
 from imm.methods.lesson import Lesson
 from imm.models.head import add_classes
 from imm.models.per_task import PerTaskNetwork
@@ -37,7 +38,7 @@ class Train(Step):
     """Earlier tasks' posteriors, for a learner that reads them."""
 
     def code(self) -> tuple[str, ...]:
-        return (__name__, Network.__module__, LEARNERS[self.learner].learn.__module__, *DATA_CODE)
+        return (__name__, Network.__module__, *DATA_CODE)
 
     def compute(self, work: Work) -> Values:
         start = work.load(self.start)
@@ -66,7 +67,8 @@ class Train(Step):
                 progress=progress,
                 checkpoints=work.run.checkpoints(),
             )
-            LEARNERS[self.learner].learn(lesson, **self.options)
+            learner: Any = learn_auto if self.learner == "auto" else keep_trunk
+            learner(lesson, **self.options)
         count = len(lesson.examples)
         details = {"preprocessing": start.details["preprocessing"], **lesson.notes}
         work.save(Posterior(model.state_dict(), classes=classes, head=start.head, count=count, details=details))

@@ -1,33 +1,21 @@
 """What a step can use while it computes."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from imm.errors import ImmError
 from imm.posterior import Posterior
-from imm_flows.display import Bar
+from imm_flows.execution.job import Facilities
 from imm_flows.steps.network import Network
 from imm_flows.steps.tensors import open_posterior as open_posterior
 from imm_flows.store.records import STEPS_EXPERIMENT, TENSORS_FILE, Record, Ref, Refs
-from imm_flows.store.store import Store
-from imm_flows.store.writer import RunWriter
 
 MOST_LINKS = 35
 
 
-@dataclass(frozen=True)
-class Work:
-    store: Store
-    run: RunWriter
-    device: torch.device
-    bar: Bar
-    known: Mapping[str, Record]
-    """The steps of this flow run so far, by run id."""
-
+class Work(Facilities):
     def record(self, ref: Ref) -> Record:
         return self.known.get(ref.run_id) or self.store.follow(ref)
 

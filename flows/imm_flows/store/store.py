@@ -144,7 +144,7 @@ class Store:
         prefetched = [self._prefetched.pop(key)] if key in self._prefetched else []
         searched = self.search([self.experiment(experiment)], f"tags.`{KEY_TAG}` = '{key}'")
         for run in itertools.chain(prefetched, searched):
-            if run.info.status == "RUNNING":
+            if run.info.status == "RUNNING" and self.began(run):
                 self.client.set_terminated(run.info.run_id, "KILLED")
             elif run.info.status == "FINISHED":
                 try:

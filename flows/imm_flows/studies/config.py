@@ -4,20 +4,28 @@ import difflib
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, model_validator
 
 from imm.merging.alpha import mixing_weights
-from imm.merging.methods import METHODS
-from imm.methods.learners import LEARNERS
-from imm.methods.lesson import Transfer
+from imm.merging.rule import MergeRule
+from imm.merging.rules import MERGES, rule_class
+from imm.methods.learners import LEARNERS, method_class
+from imm.methods.method import Method
 from imm.training.settings import Training
 from imm_flows.config.auto import Auto
 from imm_flows.config.model import Model
-from imm_flows.config.section import Section
+from imm_flows.config.section import Section, resolve_reference
 from imm_flows.config.tasks import Tasks
 from imm_flows.store.records import STEPS_EXPERIMENT
+from imm_flows.studies.options import check_known, configured
 
-MOST_CLASSES_FOR_EXACT = 20
+UNMERGED = ("none", "auto")
+"""The entries of `merges` that stand for what the learner itself holds."""
+
+
+def short_name(name: str) -> str:
+    """A learner or merge as tables show it: the user's own without its file."""
+    return name.rpartition(":")[2]
 
 
 def _as_list(value: Any) -> Any:
@@ -32,14 +40,22 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _one_of(kind: str, known: Collection[str]) -> AfterValidator:
-    def check(name: str) -> str:
+    def check(name: str, info: ValidationInfo) -> str:
+        if ":" in name or name.endswith(".py"):
+            if short_name(name) in known:
+                raise ValueError(f"{short_name(name)} is the name of a built-in {kind}: give yours another")
+            return resolve_reference(name, info)
         if name.lower() in known:
             return name.lower()
         near = difflib.get_close_matches(name.lower(), known, 1)
-        hint = f"Did you mean '{near[0]}'?" if near else f"Choose from {', '.join(known)}"
+        hint = f"Did you mean '{near[0]}'?" if near else f"Choose from {', '.join(known)}, or file.py:name"
         raise ValueError(f"unknown {kind} '{name}'. {hint}")
 
     return AfterValidator(check)
+
+
+def _in_lower_case(options: dict[str, Any]) -> dict[str, Any]:
+    return {name.lower(): value for name, value in options.items()}
 
 
 def _parse_alpha(alpha: Any) -> Any:
@@ -67,11 +83,6 @@ class Statistics(Section):
     examples: Annotated[int, Field(ge=1)] | None = 2000
     """Measure on a seeded subset of this many examples, or on all with null."""
 
-    def estimator_for(self, classes: int) -> str:
-        if self.estimator != "auto":
-            return self.estimator
-        return "exact" if classes <= MOST_CLASSES_FOR_EXACT else "sampled"
-
 
 class Study(Section):
     name: Name
@@ -83,12 +94,12 @@ class Study(Section):
     training: Training = Training()
     """How each task is trained."""
     learners: Annotated[tuple[Annotated[str, _one_of("learner", LEARNERS)], ...], Listed, Distinct] = ("auto",)
-    """The learners to compare."""
-    transfer: Transfer = Transfer()
-    """The learners' options. Each learner reads only its own."""
+    """The learners to compare: built-in ones, or your own as file.py:name."""
+    transfer: Annotated[dict[str, JsonValue], AfterValidator(_in_lower_case)] = {}
+    """The options of learners and merges. Each reads only its own."""
     independent: bool = False
     """Train every task from the starting weights, not from the task before."""
-    merges: Annotated[tuple[Annotated[str, _one_of("merge", ["none", "auto", *METHODS])], ...], Listed, Distinct] = (
+    merges: Annotated[tuple[Annotated[str, _one_of("merge", [*UNMERGED, *MERGES])], ...], Listed, Distinct] = (
         "none",
         "mode",
     )
@@ -126,6 +137,7 @@ class Study(Section):
             raise ValueError("tuning needs validation data, but tasks.validation is 0")
         if self.independent and self.model.start == "first-task":
             raise ValueError("`independent` tasks cannot start from the first task's solution")
+        self._check_options()
         asked = {"merges", "alpha", "alpha_sweep", "tune", "transfer"} & self.model_fields_set
         if asked and self.merges != ("auto",) and "learners" not in self.model_fields_set:
             raise ValueError(
@@ -133,22 +145,52 @@ class Study(Section):
             )
         if "auto" in self.merges and "auto" not in self.learners:
             raise ValueError("auto is a learner and a merge together: list it under `learners`")
+        for names in (self.learners, self.merges):
+            if len(set(map(short_name, names))) < len(names):
+                raise ValueError("two of your own learners or merges have the same name")
         for learner in self.learners:
+            method, name = method_class(learner), short_name(learner)
             if not self.merges_of(learner):
-                raise ValueError(f"`merges` has none for {learner}, since auto merges only its own tasks")
-            if LEARNERS[learner].moments and self.model.start == "earlier-task":
-                raise ValueError(f"{learner} needs examples of every class, which an earlier-task start lacks")
-            if learner == "untrained" and self.model.pretrained and ":" in self.model.name:
-                raise ValueError("untrained needs random weights, but this factory loads its own")
-            if LEARNERS[learner].own_model:
+                raise ValueError(f"`merges` has none for {name}, since auto merges only its own tasks")
+            if method.own_merge and self.model.start == "earlier-task":
+                raise ValueError(f"{name} needs examples of every class, which an earlier-task start lacks")
+            if method.random_start and self.model.pretrained and ":" in self.model.name:
+                raise ValueError(f"{name} needs random weights, but this factory loads its own")
+            if method.own_model:
                 self._check_own_model(learner)
-            if self.independent and learner not in ("weight", "l2", "drop", "l2+drop", "joint"):
-                raise ValueError(f"{learner} builds on earlier tasks, so it cannot be `independent`")
+            if self.independent and not method.allows_independent:
+                raise ValueError(f"{name} builds on earlier tasks, so it cannot be `independent`")
         return self
 
+    def _check_options(self) -> None:
+        """Those of a built-in method count even if it is not listed, so that `--set learners=...` works."""
+        rules = [rule_class(merge) for merge in self.merges if merge not in UNMERGED]
+        built_in = [*(kind for kind in LEARNERS.values() if not kind.own_merge), *MERGES.values()]
+        kinds: list[type] = [*map(method_class, self.learners), *rules, *built_in]
+        check_known(self.transfer, kinds)
+        for kind in kinds:
+            configured(kind, self._options(kind))
+
+    def _options(self, kind: type) -> dict[str, Any]:
+        pretrained = self.model.has_weights and not getattr(kind, "random_start", False)
+        auto = self.auto.model_dump(exclude_unset=True) if getattr(kind, "own_merge", False) else {}
+        scale = {"scale": self.scale} if self.scale and issubclass(kind, MergeRule) else {}
+        return {"pretrained": pretrained, **auto, **scale, **self.transfer}
+
+    def method(self, learner: str) -> Method:
+        kind = method_class(learner)
+        return configured(kind, self._options(kind))
+
+    def rule(self, merge: str) -> MergeRule | None:
+        if merge in UNMERGED:
+            return None
+        kind = rule_class(merge)
+        return configured(kind, self._options(kind))
+
     def merges_of(self, learner: str) -> tuple[str, ...]:
-        if learner == "joint" or LEARNERS[learner].moments:
-            return ("auto",) if learner == "auto" else ("none",)
+        method = method_class(learner)
+        if method.sees_all_tasks or method.own_merge:
+            return (learner if learner in UNMERGED else "none",)
         return tuple(merge for merge in self.merges if merge != "auto")
 
     def _check_own_model(self, learner: str) -> None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from imm.errors import ImmError
 from imm.evaluation.matrix import AccuracyMatrix
 from imm_flows.steps.data import Split
 from imm_flows.steps.network import Network
+from imm_flows.steps.recipes import Described
 from imm_flows.steps.step import Pointer, Values
+from imm_flows.steps.task_runner import StoredState
 from imm_flows.steps.work import Work
 from imm_flows.store.records import Ref, Refs
 from imm_flows.store.store import Store
@@ -26,11 +28,20 @@ class Result(Pointer):
     """The swept settings that set this row apart."""
     seed: int | None = None
     scenario: str = ""
+    device: Literal["auto", "cpu"] = "auto"
+    """Where later commands run the model. A study's choice of GPU may not exist where they do."""
     settings: dict[str, Any] = {}
     """More parameters to show."""
     network: Network | None = None
     weights: Refs
     """The final model."""
+    method: Described = {}
+    """The learner's class and options."""
+    states: tuple[StoredState, ...] = ()
+    """The state after each task, if the learner brings its own merge."""
+    rule: str = ""
+    """The merge as the study named it, with its file if it is the user's own."""
+    rule_options: dict[str, Any] = {}
     posteriors: tuple[Refs, ...] = ()
     """Each task's weights and statistics, if the learner's tasks can be merged."""
     alpha: tuple[float, ...] = ()
@@ -62,6 +73,7 @@ class Result(Pointer):
         alpha = ", ".join(f"{weight:.3g}" for weight in self.alpha)
         # MLflow's comparison plots the first parameters that differ, by name, so these sort after learner and merge.
         settings = {f"settings.{name}": value for name, value in self.settings.items()}
+        settings |= {f"merge.{name}": value for name, value in self.rule_options.items()}
         shown = {**named, "merge.alpha": alpha, "tasks": len(self.test), **settings}
         return {name: value for name, value in shown.items() if value not in ("", None)}
 

@@ -5,12 +5,11 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
-from imm.merging.methods import METHODS
-from imm.methods.learners import LEARNERS
 from imm.training.loop import DivergedError
 from imm_flows.execution.runner import Runner
+from imm_flows.steps.recipes import describe, options_of
 from imm_flows.store.records import Record, Refs
-from imm_flows.studies.config import Study
+from imm_flows.studies.config import UNMERGED, Study, short_name
 from imm_flows.studies.result import Result
 from imm_flows.studies.sequence import Stages
 from imm_flows.studies.setting import Setting
@@ -23,26 +22,22 @@ class Rows:
     """The rows of one variant of a study, for one learner and seed."""
 
     def __init__(self, run: Runner, variant: Variant, setting: Setting, learner: str, seed: int) -> None:
-        self.run, self.study, self.setting, self.learner, self.seed = (
-            run,
-            variant.study,
-            setting,
-            learner,
-            seed,
-        )
-        self.variant = _label(variant.swept, learner, variant.study)
+        self.run, self.swept = run, variant.swept
+        self.study = variant.study.model_copy(update={"model": setting.model})  # the data can decide the model
+        self.setting, self.learner, self.seed = setting, learner, seed
+        self.method = self.study.method(learner)
+        self.strength = self.method.strength if "strength" in self.study.tune else None
         self.last = len(setting.train) - 1
 
     def __iter__(self) -> Iterator[Record]:
         study = self.study
         for merge in study.merges_of(self.learner):
             yield self._row(study, merge, tuned=False)
-            tune_strength = "strength" in study.tune and LEARNERS[self.learner].strength
-            if tune_strength or ("alpha" in study.tune and merge in METHODS):
-                yield self._row(self._best_strength(merge) if tune_strength else study, merge, tuned=True)
+            if self.strength or ("alpha" in study.tune and study.rule(merge)):
+                yield self._row(self._best_strength(merge) if self.strength else study, merge, tuned=True)
 
     def _row(self, study: Study, merge: str, tuned: bool) -> Record:
-        setting = self.setting
+        setting, method, rule = self.setting, study.method(self.learner), study.rule(merge)
         with self.run.trail() as trail:
             stages = Stages(self.run, study, setting, self.learner, self.seed)
             weights, alpha = self._model(stages, merge, self.last, tuned)
@@ -50,21 +45,35 @@ class Rows:
             steps = tuple(record.ref for record in trail.values())
         evaluations = [
             stages.evaluate(self._model(stages, merge, task, tuned)[0], setting.test[: task + 1]).ref
-            for task in range(self.last if study.matrix and self.learner != "joint" else 0)
+            for task in range(self.last if study.matrix and not method.sees_all_tasks else 0)
         ]
-        swept = merge in METHODS and (study.alpha_sweep or "alpha" in study.tune) and len(alpha) > 1
+        swept = rule and (study.alpha_sweep or "alpha" in study.tune) and len(alpha) > 1
+        mergeable = not (method.sees_all_tasks or method.own_model or method.own_merge)
+        options, rule_options = options_of(method), options_of(rule) if rule else {}
         result = Result(
             study=study.name,
-            learner=self.learner,
-            merge=merge,
+            learner=short_name(self.learner),
+            merge=short_name(merge),
             tuned=tuned,
-            variant=self.variant,
+            variant=_label(self.swept, options | rule_options),
             seed=self.seed,
             scenario=setting.scenario,
-            settings=_settings(stages, tuned),
+            device="cpu" if study.device == "cpu" else "auto",
+            settings={
+                "model": study.model.name,
+                "head": study.model.head,
+                **asdict(replace(study.training, precision=self.run.precision(study.training.precision))),
+                **({"scale": study.scale} if study.scale else {}),
+                **options,
+                **({"tuned_strength": self.strength} if tuned and self.strength else {}),
+            },
             network=stages.network,
             weights=weights,
-            posteriors=self._posteriors(stages),
+            method=describe(method),
+            states=tuple(map(stages.state, range(self.last + 1))) if method.own_merge else (),
+            posteriors=tuple(stages.posteriors(stages.statistics)) if mergeable else (),
+            rule=merge if rule else "",
+            rule_options=rule_options,
             alpha=alpha,
             start=(stages.start.ref,),
             test=setting.test,
@@ -75,18 +84,11 @@ class Rows:
         )
         return self.run(result.named())
 
-    def _posteriors(self, stages: Stages) -> tuple[Refs, ...]:
-        if self.learner == "joint" or LEARNERS[self.learner].own_model or LEARNERS[self.learner].moments:
-            return ()
-        return tuple(stages.posteriors() if stages.stores_statistics else stages.posteriors(()))
-
     def _model(self, stages: Stages, merge: str, task: int, tuned: bool) -> tuple[Refs, tuple[float, ...]]:
         """The weights that this row's method has after the task, and their mixing weights."""
         study = stages.study
-        if self.learner == "joint":
-            return stages.train((stages.start.ref,), range(task + 1)), ()
-        if merge not in METHODS:
-            return stages.weights[task], ()
+        if merge in UNMERGED:
+            return stages.state(task).model, ()
         if tuned and "alpha" in study.tune and (task or stages.original):
             sweep = stages.sweep(merge, task, study.alpha_sweep or DEFAULT_SWEEP)
             return stages.merge(merge, task, sweep.values["best"])
@@ -94,12 +96,12 @@ class Rows:
 
     def _best_strength(self, merge: str) -> Study:
         """The study with the strength whose final model does best on all tasks' validation data."""
-        study, option = self.study, LEARNERS[self.learner].strength
+        study, option = self.study, self.strength
         assert option
         powers = sorted(range(-(study.budget // 2), study.budget - study.budget // 2), key=abs)
-        strengths = [float(f"{getattr(study.transfer, option) * 10.0**power:.6g}") for power in powers]
+        strengths = [float(f"{getattr(self.method, option) * 10.0**power:.6g}") for power in powers]
         candidates = [
-            study.model_copy(update={"transfer": replace(study.transfer, **{option: one})}) for one in strengths
+            study.model_copy(update={"transfer": study.transfer | {option.lower(): one}}) for one in strengths
         ]
 
         def validation_accuracy(candidate: Study) -> float:
@@ -113,22 +115,10 @@ class Rows:
         return max(candidates, key=validation_accuracy)
 
 
-def _label(swept: Mapping[str, Any], learner: str, study: Study) -> str:
-    """The swept values that this learner reads."""
-    own = LEARNERS[learner].options(study.transfer)
-    names = {key: key.partition(".")[2] for key in swept}
+def _label(swept: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+    """The swept values that a row with these options reads."""
+    own = {name.lower() for name in options}
+    names = {key: key.partition(".")[2].lower() for key in swept}
     return ", ".join(
         f"{name}={swept[key]}" for key, name in names.items() if name in own or not key.startswith("transfer.")
     )
-
-
-def _settings(stages: Stages, tuned: bool) -> dict[str, Any]:
-    study, strength = stages.study, LEARNERS[stages.learner].strength
-    return {
-        "model": study.model.name,
-        "head": study.model.head,
-        **asdict(replace(study.training, precision=stages.precision)),
-        **LEARNERS[stages.learner].options(study.transfer),
-        **({"scale": study.scale} if study.scale else {}),
-        **({"tuned_strength": strength} if tuned and strength and "strength" in study.tune else {}),
-    }

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from imm import ImmError, Posterior, estimate_fisher, merge
-from imm.merging.cov import DAMPING
+from imm.merging.cov import Cov
 from imm.statistics.covariance import estimate_covariances
 
 
@@ -41,7 +41,7 @@ def test_against_the_formula_with_the_bias_as_a_column():
     weighted = summed = 0
     for one, weight in zip(tasks, alpha, strict=True):
         covariance = one.covariances["3.weight"][0, 0]
-        precision = weight * (covariance + DAMPING * covariance.diag().mean() * torch.eye(13).double())
+        precision = weight * (covariance + Cov.damping * covariance.diag().mean() * torch.eye(13).double())
         weighted += torch.cat([one.mean["3.weight"], one.mean["3.bias"][:, None]], 1) @ precision
         summed += precision
     merged, expected = merge(tasks, "cov", alpha), weighted @ summed.inverse()

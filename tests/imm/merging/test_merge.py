@@ -209,3 +209,8 @@ def test_fifty_tasks_take_the_memory_of_two(tmp_path):
     two, fifty = map(int, done.stdout.split())
     # Holding all fifty would add 400 MB.
     assert fifty < 1.1 * two
+
+
+def test_two_kinds_of_half_precision_merge_in_either_order():
+    halves = [Posterior({"w": torch.tensor([0.0]).half()}), Posterior({"w": torch.tensor([2.0**18]).bfloat16()})]
+    assert [merge(order, "mean").mean["w"].item() for order in (halves, halves[::-1])] == [2**17] * 2

@@ -78,7 +78,7 @@ def test_a_step_records_its_settings_curve_inputs_and_versions(write_study):
     first, second = (source[0] for source in result.posteriors)
     with Store() as store:
         run, losses = store.run(second.run_id), store.client.get_metric_history(second.run_id, "loss")
-    assert (run.data.params["training.epochs"], run.data.params["start"]) == ("4", first.run_id)
+    assert (run.data.params["training.epochs"], run.data.params["inputs"]) == ("4", first.run_id)
     assert run.data.tags["imm.version.torch"]
     assert len(losses) == 4 and losses[-1].value < losses[0].value
 

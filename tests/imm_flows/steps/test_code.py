@@ -5,24 +5,33 @@ import pytest
 from imm_flows.steps import code
 
 
+def appended(text):
+    return lambda source: source + text
+
+
 @pytest.mark.parametrize(
-    ("file", "addition", "changes"),
+    ("files", "edit", "changes"),
     [
-        ("training/loop.py", '# a comment\n"""and a docstring"""\n', False),
-        ("training/pathnet.py", "X = 1\n", False),
-        ("merging/mode.py", "X = 1\n", False),
-        ("training/dropout.py", "X = 1\n", True),
+        ("training/loop.py", appended('# a comment\n"""and a docstring"""\n'), False),
+        ("**/*.py", lambda source: source.replace('ImmError(f"', 'ImmError(f"Sorry. '), False),
+        ("data/**/cells.py", appended("X = 1\n"), False),
+        ("methods/pathnet.py", appended("X = 1\n"), False),
+        ("merging/mode.py", appended("X = 1\n"), False),
+        ("methods/paper.py", appended("X = 1\n"), True),
+        ("data/**/augmentation.py", appended("X = 1\n"), True),
+        ("training/dropout.py", appended("X = 1\n"), True),
     ],
 )
-def test_a_training_key_covers_the_code_that_trains_and_no_other(tmp_path, monkeypatch, file, addition, changes):
+def test_a_training_key_covers_the_code_that_trains_and_no_other(tmp_path, monkeypatch, files, edit, changes):
     def digest():
-        code.code_digest.cache_clear()
-        code._read.cache_clear()
-        return code.code_digest(("imm_flows.steps.train", "imm.methods.paper"))
+        code._library_digest.cache_clear()
+        return code.code_digest(("imm_flows.steps.method", "imm_flows.steps.network", "imm.methods.paper:WithL2"))
 
     before = digest()
     library = shutil.copytree(code._PACKAGES["imm"], tmp_path / "imm")
-    (library / file).write_text((library / file).read_text() + addition)
+    assert (chosen := list(library.glob(files)))
+    for file in chosen:
+        file.write_text(edit(file.read_text("utf-8")), "utf-8")
     with monkeypatch.context() as patch:
         patch.setitem(code._PACKAGES, "imm", library)
         assert (digest() != before) == changes

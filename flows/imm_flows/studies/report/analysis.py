@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from imm.evaluation.accuracy import batch_size_for, logit_batches, score
 from imm.evaluation.calibration import Calibration, calibration, draws
 from imm.evaluation.geometry import Plane, fisher_overlap
 from imm.merging.merge import merge
+from imm.merging.rules import merge_rule
 from imm.posterior import Posterior
 from imm.training.losses import restrictor
 from imm_flows.steps.data import Split, softmaxes
@@ -52,7 +53,8 @@ class LossPlane(Scoring):
 
     start: Refs
     inputs: tuple[Refs, Refs]
-    methods: tuple[str, ...]
+    methods: dict[str, dict[str, Any]]
+    """The options of each merge."""
     scale: float | None
 
     def code(self) -> tuple[str, ...]:
@@ -61,7 +63,8 @@ class LossPlane(Scoring):
     def compute(self, work: Work) -> Values:
         start, first, second = map(work.load, (self.start, *self.inputs))
         merges = {
-            method: merge([first, second], method, base=start, scale=self.scale) for method in ("mean", *self.methods)
+            method: merge([first, second], merge_rule(method, **options), base=start, scale=self.scale)
+            for method, options in {"mean": {}, **self.methods}.items()
         }
         # Buffers stay at the mean merge: outside the triangle, a variance could turn negative.
         model, classes = work.model(self.network, merges["mean"]), merges["mean"].classes
