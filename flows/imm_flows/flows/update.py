@@ -1,7 +1,7 @@
 """The flow that folds an inbox's new batches into a served model."""
 
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prefect.artifacts import create_table_artifact
 
@@ -72,6 +72,8 @@ def update_project(
                     outcomes.append(outcome)
             finally:
                 forget_data()
+        registry.reconcile()
+        outcomes = [replace(one, standing=_by_now(one.standing, registry)) for one in outcomes]
         if registry.ledger.run:
             link_to_view(registry.ledger.run.info.experiment_id)
     if rows := [
@@ -107,6 +109,15 @@ def _take(run: Runner, registry: Registry, batch: Batch, *, retry: bool, accept:
             claim_inbox(registry)
             continue
         return Outcome(standing_of(batch, registry), list(decision.checks), decision.observation)
+
+
+def _by_now(standing: Standing, registry: Registry) -> Standing:
+    """While later batches were learnt, someone may have moved the alias or added a file to this one."""
+    if not (standing.safe_to_delete and standing.batch):
+        return standing
+    if standing.batch.has_changed():
+        return replace(standing, keep="its files have changed since they were read")
+    return standing_of(standing.batch, registry)
 
 
 def _explain(outcome: Outcome) -> str:

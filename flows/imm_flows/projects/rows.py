@@ -6,6 +6,7 @@ This follows the ledger after each commit. Nothing is ever read back from it.
 from contextlib import suppress
 
 from mlflow.entities import Metric, Param, Run
+from mlflow.exceptions import MlflowException
 
 from imm.errors import ImmError
 from imm_flows.projects.ledger import MAKES_MODEL, TURNED_DOWN, Entry, Ledger
@@ -22,12 +23,17 @@ COLUMNS += ["params.reason"]
 def show_new_entries(ledger: Ledger) -> None:
     if ledger.run is None or not (entries := ledger.entries[ledger.progress(SHOWN_TAG) :]):
         return
-    for entry in entries:
-        # A run that someone has deleted has nothing to show, and must not stop the command.
-        with suppress(ImmError):
-            _show(ledger, ledger.run, entry)
-    save_view(ledger.store, ledger.run.info.experiment_id, COLUMNS, "attributes.start_time")
-    ledger.set_progress(SHOWN_TAG, entries[-1].number)
+    try:
+        for entry in entries:
+            # A run that someone has deleted has nothing to show, and must not stop the command.
+            with suppress(ImmError):
+                _show(ledger, ledger.run, entry)
+        save_view(ledger.store, ledger.run.info.experiment_id, COLUMNS, "attributes.start_time")
+        ledger.set_progress(SHOWN_TAG, entries[-1].number)
+    except MlflowException as error:
+        # A user who may only read the project leaves this to the next who may write.
+        if error.error_code != "PERMISSION_DENIED":
+            raise
 
 
 def _show(ledger: Ledger, ledger_run: Run, entry: Entry) -> None:

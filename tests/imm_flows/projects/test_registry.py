@@ -93,6 +93,24 @@ def test_an_alias_moved_during_training_is_built_on(client, write_table, monkeyp
     assert events() == [("rollback", 1), ("absorbed", 4)] and classes() == "abd"
 
 
+@pytest.mark.parametrize("change", ["alias", "file"])
+def test_what_changes_during_a_later_batch_is_not_safe_to_delete(client, write_table, monkeypatch, change):
+    absorb = Absorption.__call__
+
+    def meddle(self):
+        if self.batch.name == "5.csv":
+            if change == "alias":
+                client.set_registered_model_alias("blobs", "champion", "3")
+            else:
+                write_table("inbox/4.csv", "f", count=41)
+        return absorb(self)
+
+    monkeypatch.setattr(Absorption, "__call__", meddle)
+    write_table("inbox/4.csv", "f")
+    write_table("inbox/5.csv", "g")
+    assert [one.standing.safe_to_delete for one in update_project(PROJECT)] == [False, True]
+
+
 def test_a_removed_alias_and_an_edited_tag_are_put_back(client, cli):
     client.delete_registered_model_alias("blobs", "champion")
     client.delete_model_version_tag("blobs", "2", "update")
