@@ -1,5 +1,6 @@
 """Commands that keep a served model up to date."""
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -103,7 +104,7 @@ def status(project: str) -> None:
             click.echo(f"Champion: version {version}, models:/{settings.name}@{CHAMPION}")
             if registry.foreign:
                 click.echo("imm did not make that version, so updates wait. `imm rollback` takes the alias back.")
-            click.echo(f"MLFLOW_TRACKING_URI={without_credentials(store.uri)}\n")
+            click.echo(f"MLFLOW_TRACKING_URI={shlex.quote(without_credentials(store.uri))}\n")
         else:
             click.echo(f"{settings.name} has no champion yet.\n")
         rows = [

@@ -6,18 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from imm.data.folders import is_visible, visible_files
+from imm.data.folders import is_note, is_visible, visible_files
 from imm.data.names import class_name, natural_order
 from imm.errors import ImmError
 from imm_flows.projects.ledger import storable
 from imm_flows.store.records import file_digest, json_digest
 
-# A note for people, or the lock file of a document that is open in Office.
-_NOTE = re.compile(r"(readme|licen[cs]e|changelog|notes?)(\.(md|txt|rst))?|~\$.*", re.IGNORECASE)
 # Documents, logs, checksums and unfinished downloads. An archive or a workbook may hold data, so it is not here.
-_NO_BATCH = re.compile(
-    r"_SUCCESS|.*(~|\.(md|rst|pdf|docx?|odt|log|md5|sha\d+|lock|tmp|part|partial|crdownload|lnk|url))", re.IGNORECASE
-)
+_NO_BATCH = re.compile(r".*(~|\.(pdf|docx?|odt|log|md5|sha\d+|tmp|part|partial|crdownload|lnk|url))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Batch:
         places = sorted(path.relative_to(self.path) for path in self.files if path != self.path)
         is_split = any(place.parts[0].lower() == "train" and len(place.parts) > 2 for place in places)
         loose = [place for place in places if len(place.parts) <= (2 if is_split else 1)]
-        notes = {place for place in loose if _NOTE.fullmatch(place.name)}
+        notes = {place for place in loose if is_note(place.name)}
         return (
             tuple(storable(place.as_posix()) for place in loose if place in notes),
             tuple(storable(place.as_posix()) for place in loose if place not in notes),
@@ -56,7 +52,7 @@ class Batch:
     @property
     def is_passed_over(self) -> bool:
         """Whether this is a file that people leave in a folder, and no batch at all."""
-        return not self.path.is_dir() and any(kind.fullmatch(self.path.name) for kind in (_NOTE, _NO_BATCH))
+        return not self.path.is_dir() and (is_note(self.path.name) or bool(_NO_BATCH.fullmatch(self.path.name)))
 
     def is_settling(self, seconds: float) -> bool:
         now = time.time()

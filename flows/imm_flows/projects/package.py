@@ -13,13 +13,12 @@ from typing import ClassVar
 import mlflow.pyfunc
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
-from mlflow.types.schema import AnyType
 
-from imm.evaluation.predictor import IMAGE_COLUMN
+from imm.data.kind import Preprocessing
+from imm.data.preprocessing import preprocessing_from_json
 from imm.factories import source_files
 from imm.models.catalogue import locate
 from imm.moments.heads import head_tensors
-from imm.posterior import Posterior
 from imm_flows.projects import bundle, served
 from imm_flows.projects.versions import MODEL_FOLDER
 from imm_flows.steps.network import Network
@@ -42,6 +41,7 @@ class Package(Step):
     def compute(self, work: Work) -> Values:
         work.link(self.weights)
         posterior = work.load(self.weights)
+        preprocessing = preprocessing_from_json(posterior.details["preprocessing"])
         with tempfile.TemporaryDirectory(prefix="imm-") as scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept
             data = Path(scratch) / "imm"
@@ -61,24 +61,21 @@ class Package(Step):
                 loader_module=loader.stem,
                 data_path=data,
                 code_paths=[str(loader)],
-                signature=_signature(posterior),
-                pip_requirements=self._requirements(),
-                metadata={
-                    "classes": list(posterior.classes),
-                    "preprocessing": posterior.details["preprocessing"],
-                },
+                signature=_signature(preprocessing),
+                pip_requirements=self._requirements(preprocessing),
+                metadata={"classes": list(posterior.classes), "columns": preprocessing.describe()},
             )
         return {"weights": [ref.digest for ref in self.weights]}
 
-    def _requirements(self) -> list[str]:
-        names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow"]
+    def _requirements(self, preprocessing: Preprocessing) -> list[str]:
+        names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow", *preprocessing.requirements]
         if locate(self.network.name)[0] == "timm":
             names.append("timm")
         if self.network.is_users_code:
             providers = packages_distributions()
             imported = {name for file in source_files(self.network.name) for name in _imports(file)}
-            names += sorted({one for name in imported - {"imm"} for one in providers.get(name, ())} - set(names))
-        return [f"{name}=={version(name).partition('+')[0]}" for name in names]
+            names += sorted({one for name in imported - {"imm"} for one in providers.get(name, ())})
+        return [f"{name}=={version(name).partition('+')[0]}" for name in dict.fromkeys(names)]
 
 
 def _imports(file: Path) -> Iterator[str]:
@@ -89,8 +86,9 @@ def _imports(file: Path) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _signature(posterior: Posterior) -> ModelSignature:
-    # MLflow refuses whole numbers for a column of doubles, so the model checks the values itself.
-    columns = [ColSpec(AnyType(), name) for name in posterior.details["preprocessing"].get("columns", ())]
+def _signature(preprocessing: Preprocessing) -> ModelSignature:
+    # MLflow would refuse whole numbers for doubles, and drop a column whose name is in another letter case. So the
+    # model checks a table's columns itself, and its metadata names their types.
+    images = [ColSpec("binary", column.name) for column in preprocessing.signature if column.type == "image"]
     outputs = Schema([ColSpec("string", "prediction"), ColSpec("double", "probability")])
-    return ModelSignature(Schema([*columns] or [ColSpec("binary", IMAGE_COLUMN)]), outputs)
+    return ModelSignature(Schema([*images]) if images else None, outputs)

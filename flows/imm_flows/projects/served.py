@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from mlflow.exceptions import MlflowException
 
 LIBRARY, SOURCE, SETTINGS, POSTERIOR = "imm.zip", "source", "settings.json", "posterior.safetensors"
@@ -41,7 +43,14 @@ class _Served:
         from imm.errors import ImmError
 
         try:
-            return self.predictor.predict(model_input)
+            return self.predictor.predict(_as_frame(model_input))
         except ImmError as error:
             # The scoring server tells its client the cause only for MLflow's own errors.
             raise MlflowException.invalid_parameter_value(str(error)) from error
+
+
+def _as_frame(rows: Any) -> pd.DataFrame:
+    """MLflow passes a table's rows on as they came: as a frame, as records, as columns, or as one row."""
+    if isinstance(rows, dict) and all(np.ndim(value) == 0 for value in rows.values()):
+        rows = [rows]
+    return pd.DataFrame(rows)

@@ -1,10 +1,14 @@
+import json
 import subprocess
 import sys
 
+import mlflow.pyfunc
 import pytest
+from mlflow.pyfunc import scoring_server
 
 from imm_flows import update_project, verify
 from imm_flows.projects import bundle
+from tests.imm_flows.conftest import blobs
 from tests.imm_flows.projects.conftest import champion_folder, write_colours
 
 NET = """
@@ -40,6 +44,20 @@ def test_the_registered_model_uses_only_its_own_code_and_no_pickle(pipeline, wri
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.split() == ["blue", "False"], done.stderr
     assert not list(tmp_path.glob("download-1/**/*.p[kt]*"))
+
+
+def test_a_served_table_takes_rows_in_any_form_and_letter_case(pipeline, write_project, write_table):
+    write_table("inbox/1.csv", "ab")
+    update_project(write_project())
+    model = mlflow.pyfunc.load_model(champion_folder())
+    rows = blobs("ab", 3, seed=1).sample(frac=1, random_state=0).rename(columns=str.upper)
+    labels = rows.pop("LABEL")
+    assert model.predict(rows)["prediction"].to_dict() == labels.to_dict()
+    records = rows.to_dict("records")
+    assert model.predict(records[0])["prediction"].tolist() == [labels.iloc[0]]
+    for request in ({"dataframe_records": records}, {"instances": records}, {"inputs": rows.to_dict("list")}):
+        reply = scoring_server.invocations(json.dumps(request), "application/json", model, None).response
+        assert [one["prediction"] for one in json.loads(reply)["predictions"]] == labels.tolist()
 
 
 def test_each_release_has_its_own_name_and_always_the_same_bytes(tmp_path, monkeypatch):
