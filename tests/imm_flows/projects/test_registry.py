@@ -14,11 +14,12 @@ from imm import ImmError
 from imm_flows import predict, rollback, update_project
 from imm_flows.projects.absorb import Absorption
 from imm_flows.projects.config import read_project
+from imm_flows.projects.inbox import Batch
 from imm_flows.projects.ledger import Entry, Ledger
 from imm_flows.projects.registry import Registry, open_project
 from imm_flows.store.store import Store
 from tests.imm_flows.conftest import blobs
-from tests.imm_flows.projects.conftest import champion
+from tests.imm_flows.projects.conftest import champion, write_colours
 
 PROJECT = "project.yaml"
 SETTINGS = "name: blobs\nsettle_seconds: 0\nmodel: {name: mlp, options: {hidden: [16]}}\n"
@@ -266,6 +267,17 @@ def test_a_project_of_the_first_release_takes_the_inbox_of_its_next_update(tmp_p
     assert "Nothing new" in cli("update", PROJECT)
     with pytest.raises(ImmError, match="is fed from"):
         cli("update", "other.yaml")
+
+
+def test_a_batch_that_the_first_release_absorbed_is_kept_for_its_unread_file(client, cli):
+    write_colours(Path("inbox/week"))
+    Path("inbox/week/bed.zip").write_text("unread")
+    with Store() as store:
+        ledger = Ledger(store, "blobs")
+        old = {"digest": Batch(Path("inbox/week")).digest, "examples": ledger.champion.examples}
+        ledger.append(Entry(number=4, verdict="duplicate", parent=3, batch="week", **old))
+    shown = cli("status", PROJECT)
+    assert "not read: bed.zip" in shown and shown.count("safe to delete") == 3
 
 
 def test_mlflow_has_curves_and_metrics_for_each_version(client):
