@@ -85,4 +85,6 @@ def group_by_class(items: Items, names: Sequence[str], order: Sequence[str] | No
     rows: dict[str, list[int]] = {}
     for row, name in enumerate(names):
         rows.setdefault(name, []).append(row)
-    return Labelled(items, {name: torch.tensor(rows[name]) for name in order or natural_order(rows) if name in rows})
+    return Labelled(
+        items, {name: torch.from_numpy(np.array(rows[name])) for name in order or natural_order(rows) if name in rows}
+    )

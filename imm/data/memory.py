@@ -58,8 +58,11 @@ def read_examples(inputs: Any, labels: Any, options: Options = _ENCODED, reading
 
 def as_frame(inputs: Any, preprocessing: Preprocessing | None = None) -> pd.DataFrame:
     """Any of those forms as the frame that a `Predictor` takes. A Series or a DataFrame keeps its index."""
+    takes_images = preprocessing is None or preprocessing.kind == "image"
     if isinstance(inputs, pd.DataFrame):
-        return inputs.rename(columns=str)
+        if not (takes_images and inputs.shape[1] == 1 and inputs.size and is_image(str(inputs.iloc[0, 0]))):
+            return inputs.rename(columns=str)
+        inputs = inputs.iloc[:, 0]
     if isinstance(inputs, str | bytes | Path | Image.Image):
         raise ImmError("Expected a list of examples, not a single one.")
     names = list(preprocessing.describe()) if preprocessing else []
@@ -74,8 +77,7 @@ def as_frame(inputs: Any, preprocessing: Preprocessing | None = None) -> pd.Data
         if names and len(names) != len(first):
             raise ImmError(f"The model takes {len(names)} columns, not {len(first)}.")
         return pd.DataFrame(items, columns=names or [f"x{place}" for place in range(len(first))]).infer_objects()
-    takes_images = preprocessing is None or preprocessing.kind == "image"
-    if takes_images and isinstance(first, str) and is_image(first) and (preprocessing or Path(first).is_file()):
+    if takes_images and all(isinstance(item, str) and is_image(item) for item in items):
         items = [Path(item) for item in items]
     is_text = isinstance(next(iter(items), ""), str)
     if not is_text and not isinstance(first, str | Image.Image | Path | bytes):

@@ -60,11 +60,10 @@ class Rows(Items):
             return replace(plain, **scaling)
         if options.encoder and "text" in self.kinds.values():
             return TextPreprocessing.fit(batch, options.encoder, self.where, self.kinds)
-        if not set(USED) & set(self.kinds.values()):
-            found = (
-                "only text, which needs a text encoder as the model" if "text" in self.kinds.values() else "only ids"
+        if "text" in self.kinds.values() and not set(USED) & set(self.kinds.values()):
+            raise ImmError(
+                f"{self.where} has only text, so the model must be a text encoder. Leave `model` out for one."
             )
-            raise ImmError(f"{self.where} has {found}. Say under `columns` what its columns hold, if that is wrong.")
         return TableEncoding.fit(batch, self.where, self.kinds)
 
     def extend(self, rows: Tensor, preprocessing: Preprocessing) -> Preprocessing:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from imm.data.text.hub import encoder_config, fetching
 
+_BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "distilbert")
+
 
 class TextClassifier(nn.Module):
     """A linear head on the mean of a text's token vectors, and on the row's other columns if it has any."""
@@ -17,10 +19,18 @@ class TextClassifier(nn.Module):
         self.encoder, self.head = encoder, nn.Linear(features, classes)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, columns: Tensor | None = None) -> Tensor:
-        tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        mask = attention_mask[:, None, None, :].bool() if self._takes_ready_mask else attention_mask
+        tokens = self.encoder(input_ids=input_ids, attention_mask=mask).last_hidden_state
         features = masked_mean(tokens, attention_mask)
         logits: Tensor = self.head(features if columns is None else torch.cat([features, columns], 1))
         return logits
+
+    @property
+    def _takes_ready_mask(self) -> bool:
+        """transformers branches on a plain mask's values, which stops `vmap` and so makes the Fisher slow."""
+        config: Any = self.encoder.config
+        plain = config.model_type in _BERT_FAMILY and not getattr(config, "is_decoder", False)
+        return plain and config._attn_implementation == "sdpa"
 
 
 def masked_mean(tokens: Tensor, attention_mask: Tensor) -> Tensor:

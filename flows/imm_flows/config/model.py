@@ -45,6 +45,8 @@ class Model(Section):
     """What the starting network expects taken from its inputs: one value, or one for each channel or column."""
     std: tuple[Annotated[float, Field(gt=0)], ...] = ()
     """What it expects them divided by."""
+    channels: Literal[1, 3] | None = None
+    """1 gives the network grey images. timm's option `in_chans` says the same."""
     classes: tuple[Annotated[str, BeforeValidator(lambda name: str(name))], ...] = ()
     """The names of the starting network's outputs, in order, to keep them."""
     start: Literal["backbone", "first-task", "earlier-task"] = "backbone"

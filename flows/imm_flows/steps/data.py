@@ -187,7 +187,7 @@ class Split(Content):
 def expected_by(model: Model, *, fitted: bool = False) -> dict[str, Any]:
     """The fields of `Expected`. For preprocessing that is `fitted` already, timm need not be imported."""
     images = own_preprocessing(model.name) if model.has_weights and not fitted else None
-    channels = model.options.get("in_chans")
+    channels = model.channels or model.options.get("in_chans")
     return Expected(
         images=images.to_json() if images else None,
         mean=model.mean,

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from imm.data.folders import open_file
+from imm.data.folders import File, open_file
 from imm.data.images.opening import ImageFile, opened
 from imm.data.images.pixels import ImagePreprocessing
 from imm.data.kind import Preprocessing, expect
@@ -41,6 +41,8 @@ def fit_images(own: ImagePreprocessing, options: Options) -> ImagePreprocessing:
     fitted = options.images or (replace(own, mean=(0.5,), std=(0.25,)) if options.centred else own)
     if options.channels == 1 < fitted.channels:
         fitted = replace(fitted, channels=1, mean=(statistics.fmean(fitted.mean),), std=(statistics.fmean(fitted.std),))
+    elif options.channels == 3:
+        fitted = replace(fitted, channels=3)
     changes: dict[str, Any] = dict(options.scaling(fitted.channels))
     if options.image_size is not None:
         changes["size"] = (options.image_size, options.image_size)
@@ -160,11 +162,11 @@ class _ImageReader:
 
 
 def _digest(item: ImageFile) -> bytes:
-    if isinstance(item, Image.Image):
-        with opened(item):
-            return hashlib.sha256(f"{item.mode} {item.size} {item.getpalette()}".encode() + item.tobytes()).digest()
     if isinstance(item, bytes):
         return hashlib.sha256(item).digest()
+    if not isinstance(item, File):
+        with opened(item) as image:
+            return hashlib.sha256(f"{image.mode} {image.size} {image.getpalette()}".encode() + image.tobytes()).digest()
     digest = hashlib.sha256()
     with open_file(item) as file:
         while block := file.read(2**16):

@@ -91,7 +91,7 @@ def find_header(tops: Mapping[Key, list[list[str]]], expected: Sequence[str], wh
 
 def _refuse_swallowed_rows(frame: pd.DataFrame, width: int, label: int, separator: str, where: object) -> None:
     """Two stray quotes make one cell of all the rows between them, whose lines still look like rows."""
-    labels = set(frame[label].dropna())
+    labels = set(frame[label].dropna().unique())
     for place in range(width):
         if not pd.api.types.is_string_dtype(frame[place]):
             continue

@@ -42,6 +42,10 @@ class TableEncoding(Preprocessing):
     def fit(cls, batch: pd.DataFrame, where: object = "The batch", kinds: Mapping[str, str] | None = None) -> Self:
         """Fit on the first batch's features. `kinds` says what each column holds, if that is known."""
         kinds = kinds or kinds_of(batch)
+        if not {*USED, "text"} & set(kinds.values()):
+            raise ImmError(
+                f"{where} has only ids and blanks. Say under `columns` what its columns hold, if that is wrong."
+            )
         flagged = [name for name in map(str, batch.columns) if kinds[name] in USED]
         flags = {name: slot for slot, name in enumerate(flagged)}
         columns = tuple(Column(name, kinds[name], flag=flags.get(name)) for name in map(str, batch.columns))
@@ -68,9 +72,9 @@ class TableEncoding(Preprocessing):
 
         `asked` has the folded names of the columns whose kind the user gave, which overrules one taken for an id.
         """
-        given = {folded(name): str(name) for name in batch.columns}
-        if self.signature and not any(folded(one.name) in given for one in self.signature):
-            raise ImmError(f"{where} has none of the model's columns, such as {self.signature[0].name!r}.")
+        self.refuse_another_table(batch, where)
+        batch = batch.rename(columns=str)
+        given = {folded(name): name for name in batch.columns}
         known = {folded(one.name) for one in self.columns}
         new = [Column(name, "undecided", required=False) for key, name in given.items() if key not in known]
         slots, mark, columns = Slots(self._used, self.width), decimal_mark(batch) or self.decimal, []
@@ -110,6 +114,7 @@ class TableEncoding(Preprocessing):
 
     def encode(self, frame: pd.DataFrame, where: object) -> Tensor:
         """For each row, two values for each number code and then the slots that hold a one."""
+        self.refuse_another_table(frame, where)
         found = served_columns(frame, self.signature, where)
         mark = decimal_mark(frame) or self.decimal
         values, ones = [], []
@@ -124,6 +129,11 @@ class TableEncoding(Preprocessing):
         start, low, high, rest = ramps.to(encoded.device)
         vectors = encoded.index_select(1, source.to(encoded.device)).sub_(start).clamp_(low, high).sub_(rest)
         return vectors.scatter_(1, encoded[:, count:].long(), 1.0)[:, :-1].contiguous()
+
+    def refuse_another_table(self, frame: pd.DataFrame, where: object) -> None:
+        inputs = [one.name for one in self.columns if one.kind in (*USED, "text")]
+        if not set(map(folded, inputs)) & set(map(folded, frame.columns)):
+            raise ImmError(f"{where} has none of the model's columns: {_listed(inputs)}.")
 
     @cached_property
     def _ramps(self) -> tuple[Tensor, Tensor, int]:
@@ -156,7 +166,7 @@ def served_columns(frame: pd.DataFrame, signature: tuple[ServedColumn, ...], whe
     """The signature's columns, in any letter case. One that is not required is blank where it is absent."""
     given = set(map(folded, frame.columns))
     names = [one.name for one in signature if one.required or folded(one.name) in given]
-    places = dict(zip(names, column_places(frame.columns, names or [signature[0].name], where), strict=True))
+    places = dict(zip(names, column_places(frame.columns, names, where), strict=True))
     blank = pd.Series(None, frame.index, dtype="string")
     return {one.name: frame.iloc[:, places[one.name]] if one.name in places else blank for one in signature}
 

@@ -11,8 +11,11 @@ from imm.data.tables.values import looks_like, text_of
 _SAMPLE = 5000
 _ENOUGH_ROWS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_])|[a-z](Id|ID)$")
-_SERIAL_NAME = re.compile(r"(^|[\W_])(key|no|nr|num|number|ref|serial)\.?$", re.IGNORECASE)
+_SERIAL_NAME = re.compile(r"(^|[\W_])(key|no|nr|num|number|ref|serial|phone)\.?$", re.IGNORECASE)
 _ROW_NAME = re.compile(r"#|idx|index|row([ _]?(no|nr|num|number))?")
+_CODE_NAME = re.compile(r"(^|[\W_])(zip|(zip|post)?code)$", re.IGNORECASE)
+_PERSON_NAME = re.compile(r"((full|customer|client|contact)[ _]?)?name|.*address|street")
+_TEXT_NAME = re.compile(r"(^|[\W_])(text|title|subject|message|query|description|comment|review|utterance)s?$")
 _WITHOUT_SPACES = "[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]"
 
 
@@ -55,9 +58,14 @@ def _kind(name: str, column: pd.Series) -> str:
     an_id = "id" if enough else "undecided"
     if _ID_NAME.search(name):
         return an_id if unique else "category"
+    if _CODE_NAME.search(name):
+        return "id" if unique and enough else "category"
     if numbers > 0.9 and (numbers == 1 or distinct > 20):  # a few values such as 1, 2, 3 and 4+ are categories
         return an_id if unique and _counts_rows(name, cells) else "number"
-    if _words(sample) >= 4 and distinct > min(len(cells) / 2, 200):
+    if len(cells) < len(column) / 5:  # a few remarks are no reason to give a table a text encoder
+        return "category"
+    wordy = _TEXT_NAME.search(folded(name)) or (_words(sample) >= 4 and not _PERSON_NAME.fullmatch(folded(name)))
+    if wordy and distinct > min(len(cells) / 2, 200):
         return "text"
     return "id" if unique and enough else "category"
 

@@ -48,7 +48,7 @@ def categories_of(column: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
 
 def decimal_mark(frame: pd.DataFrame) -> str:
     """The mark that a table's numbers show, such as the comma in 0,5, or else nothing. 1,234 shows nothing."""
-    samples = [_present(column).dropna().head(5000) for _, column in frame.items() if not _is_typed(column)]
+    samples = [_present(column.dropna().head(5000)).dropna() for _, column in frame.items() if not _is_typed(column)]
     marks = {_shown_mark(_bare(sample)) for sample in samples if looks_like(sample)[0] > 0.5}
     return "," if "," in marks else "." if "." in marks else str(frame.attrs.get("decimal", ""))
 

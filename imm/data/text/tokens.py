@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 
 from imm.data.kind import Preprocessing, ServedColumn
-from imm.data.names import folded
 from imm.data.packing import unpacked
 from imm.data.tables.encoding import TableEncoding, column_notes, served_columns
 from imm.data.text.hub import encoder_tokenizer
-from imm.errors import ImmError
 
 _TEXTS_AT_ONCE = 2048
 _CHARACTERS_PER_TOKEN = 40  # far more than a token holds; it bounds the work on a huge cell
@@ -57,8 +55,6 @@ class TextPreprocessing(Preprocessing):
         kinds: Mapping[str, str] | None = None,
         asked: Collection[str] = (),
     ) -> Self:
-        if not set(map(folded, self.texts)) & set(map(folded, batch.columns)):
-            raise ImmError(f"{where} has no column {self.texts[0]!r}.")
         table = self.table.extended(batch, where, kinds, asked)
         return replace(self, table=table, texts=tuple(one.name for one in table.columns if one.kind == "text"))
 
@@ -107,6 +103,7 @@ class TextPreprocessing(Preprocessing):
 
     def _tokenised(self, frame: pd.DataFrame, where: object) -> Iterator[Any]:
         limit = self.max_tokens * _CHARACTERS_PER_TOKEN
+        self.table.refuse_another_table(frame, where)
         columns = served_columns(frame, self._text_columns, where).values()
         cells = [column.astype("string").fillna("").str.strip().str.slice(0, limit).tolist() for column in columns]
         texts = ["\n".join(filter(None, row)).replace("\r\n", "\n") for row in zip(*cells, strict=True)]

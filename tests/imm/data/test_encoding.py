@@ -55,8 +55,12 @@ def test_what_columns_are_taken_for():
         rooms=["1", "2", "3"] * 65 + ["4+"] * 5,
         note=[f"the parcel came {row} days late" for row in range(200)],
         blank=None,
+        zip=random.integers(10_000, 10_020, 200),
+        Name=[f"Dr Jo van Berg {row}" for row in range(200)],
+        subject=[f"order {row}" for row in range(200)],
+        remark=["call back about the bill"] + [None] * 199,
     )
-    kinds = "number category date number id id category number category text undecided"
+    kinds = "number category date number id id category number category text undecided category id text category"
     assert list(kinds_of(frame).values()) == kinds.split()
 
 

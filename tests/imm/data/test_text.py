@@ -72,6 +72,15 @@ def test_a_stored_model_serves_strings_without_its_source(tmp_path):
     pd.testing.assert_frame_equal(answers, Predictor(model, preprocessing, classes).predict(frame))
 
 
+def test_a_later_batch_may_lack_the_other_columns_and_bring_more_text(encoder):
+    frame = messages(["card", "late"], 20)
+    before = read(frame.assign(size=1), encoder).preprocessing
+    _, after, notes = read(frame.assign(subject=frame["text"]), encoder, preprocessing=before)
+    assert notes[:2] == ["Columns read as text: subject.", "Columns missing from this batch, and taken as blank: size."]
+    inputs = frame_inputs(pd.DataFrame({"subject": ["my"], "text": ["card"]}), after)
+    assert (inputs["input_ids"].tolist(), inputs["columns"].shape[1:]) == ([[2, 6, 5, 3]], before.factory_shape)
+
+
 def test_a_model_that_reads_no_text_says_so():
     frame = messages(["card", "late"], 20)
     assert "Columns left out, as this model reads no text: text." in read(frame.assign(size=1), None).notes
