@@ -7,11 +7,13 @@ from imm.errors import ImmError as ImmError
 
 if TYPE_CHECKING:
     from imm.data.examples import from_tensors as from_tensors
+    from imm.estimator import IncrementalClassifier as IncrementalClassifier
+    from imm.estimator import RejectedError as RejectedError
     from imm.evaluation.accuracy import score as score
+    from imm.evaluation.bounds import Gate as Gate
     from imm.evaluation.matrix import AccuracyMatrix as AccuracyMatrix
     from imm.merging.merge import merge as merge
     from imm.merging.rule import MergeRule as MergeRule
-    from imm.methods.auto.stage import learn_task as learn_task
     from imm.methods.learner import Learner as Learner
     from imm.methods.lesson import Lesson as Lesson
     from imm.methods.method import Derivation as Derivation
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from imm.methods.method import Method as Method
     from imm.methods.method import State as State
     from imm.methods.runner import DirectRunner as DirectRunner
+    from imm.methods.stage import learn_task as learn_task
     from imm.models.head import find_head as find_head
     from imm.models.head import load_posterior as load_posterior
     from imm.models.head import with_head as with_head
@@ -33,7 +36,10 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that commands which only read runs do not wait for torch.
 _MODULES = {
-    "learn_task": "methods.auto.stage",
+    "IncrementalClassifier": "estimator",
+    "RejectedError": "estimator",
+    "Gate": "evaluation.bounds",
+    "learn_task": "methods.stage",
     "estimate_covariances": "statistics.covariance",
     "estimate_fisher": "statistics.fisher.estimate",
     "from_tensors": "data.examples",

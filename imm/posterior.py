@@ -150,9 +150,12 @@ class Posterior:
         write_tensors(tensors, Path(path), metadata)
 
     def export(self, path: str | PathLike[str]) -> None:
-        """Write the mean alone, as a plain safetensors state dict with the classes and details as metadata."""
+        """Write the whole model as a plain safetensors state dict, with the classes and details as metadata."""
         state = {name: tensor.clone() if name in self.tied else tensor for name, tensor in self.mean.items()}
-        write_tensors(state, Path(path), {"imm.model": json.dumps({"classes": self.classes, **self.details})})
+        if self.readout:
+            state = {f"backbone.{name}": tensor for name, tensor in state.items()} | dict(self.readout)
+        details = {name: value for name, value in self.details.items() if name != "state"}
+        write_tensors(state, Path(path), {"imm.model": json.dumps({"classes": self.classes, **details})})
 
     @classmethod
     def load(cls, *paths: str | PathLike[str]) -> "Posterior":

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
-from torch import Tensor
 
 from imm.data.preprocessing import preprocessing_from_json
 from imm.data.unlabelled import read_inputs
 from imm.errors import ImmError
-from imm.evaluation.accuracy import logit_batches
-from imm.evaluation.predictor import Predictor
+from imm.evaluation.predictor import Outputs, Predictor
 from imm.hardware import pick_device
 from imm.posterior import Posterior
 from imm_flows.display import console, progress_bar
@@ -38,18 +36,21 @@ def load_model(model: str | Path, task: int | None = None) -> Predictor:
     return Predictor(network, preprocessing, _outputs(stored, posterior, task))
 
 
-def predict(model: str | Path, inputs: str | Path, task: int | None = None) -> pd.DataFrame:
+def predict(
+    model: str | Path, inputs: str | Path, task: int | None = None, top: int = 1, probabilities: bool = False
+) -> pd.DataFrame:
     """Name the class of an image, of each image in a folder, or of each row of a table."""
     predictor = load_model(model, task)
     items, examples = read_inputs(Path(inputs), predictor.preprocessing)
 
-    def logits() -> Iterator[Tensor]:
+    def outputs() -> Iterator[Outputs]:
         with progress_bar("Predicting") as bar:
-            for number, (batch, _) in enumerate(logit_batches(predictor.model, examples), 1):
-                bar(number * len(batch), len(examples))
+            for number, batch in enumerate(predictor.run(examples), 1):
+                bar(number * len(batch[0]), len(examples))
                 yield batch
 
-    return predictor.name(logits()).assign(input=items)[["input", "prediction", "probability"]]
+    answers = predictor.answers(outputs(), top, probabilities)
+    return answers.assign(input=items)[["input", *answers.columns]]
 
 
 def export(model: str | Path, file: str | Path) -> Posterior:

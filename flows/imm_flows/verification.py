@@ -9,16 +9,11 @@ from imm.errors import ImmError
 from imm.models.adapters import adapter_pairs
 from imm.posterior import GROUPS, Posterior
 from imm_flows.display import progress_bar
-from imm_flows.steps.auto import Fold, SetHead
 from imm_flows.steps.merge import Derived, Merge
 from imm_flows.steps.method import Derive
 from imm_flows.steps.tensors import inputs_first, open_posterior
 from imm_flows.store.records import Ref, refs_in
 from imm_flows.store.store import Store
-
-DERIVED: dict[str, type[Derived]] = {step.kind: step for step in (Merge, Fold, SetHead)}
-TOLERANCE = 1e-5
-"""The relative error allowed for each tensor, in norm, where a linear solver is involved."""
 
 
 @dataclass
@@ -45,7 +40,7 @@ def verify(run_id: str, run_code: bool = False) -> Verification:
             store.check(store.resolve(ref))
             found.checked.add(ref.run_id)
             settings = store.follow(ref).step
-            kind = Derive if "derivation" in settings else None if "measurement" in settings else DERIVED.get(ref.kind)
+            kind = Derive if "derivation" in settings else Merge if ref.kind == Merge.kind else None
             steps[ref] = kind.model_validate(settings) if kind else None
             if ref.kind in ("result", "update"):
                 return refs_in([settings.get(name) for name in ("weights", "state", "states")])
@@ -66,7 +61,7 @@ def _recompute(store: Store, ref: Ref, step: Derived) -> float:
     again, stored = step.derive(store), open_posterior(store, (ref,))
     exact = step.exact and not adapter_pairs(stored.mean)  # merged adapters are factorised by a solver
     try:
-        return _largest_error(stored, again, 0 if exact else TOLERANCE)
+        return _largest_error(stored, again, 0 if exact else step.tolerance)
     except ImmError as error:
         raise ImmError(f"The {ref.kind} run {ref.run_id} does not agree: {error}") from error
 

@@ -1,102 +1,166 @@
 """The checks that a candidate model must pass before it replaces the one in service."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-import torch
 from torch import Tensor
 
 from imm.evaluation.bounds import Gate
-from imm.moments.estimate import estimate_accuracy
-from imm.posterior import Posterior
+from imm.evaluation.checks import Answers, Check, ClassRecord, listed
+from imm.evaluation.labels import STANDARD_ERRORS, check_classes_agree, has_dropped
 
-# One-sided 1%.
-STANDARD_ERRORS = 2.33
-# A batch too small for a significant margin still passes if nearly all of it is right.
-MOST_NEEDED = 0.9
-LEAST_EXAMPLES = 5
+# With this many examples of a class in the batch, what is measured on them outranks the estimate.
+ENOUGH_TO_MEASURE = 20
+MOST_NOVELTY = 0.5
 
 
 @dataclass(frozen=True)
-class Check:
-    name: str
-    value: float
-    bound: float
-    passed: bool
-    champion: float | None = None
-    advice: str = ""
-    """What to do if it failed."""
+class Comparison:
+    """Both models on the same examples, with all classes equally likely."""
 
-    def __str__(self) -> str:
-        against = "" if self.champion is None else f", champion {100 * self.champion:.1f}%"
-        advice = "" if self.passed or not self.advice else f". {self.advice}"
-        return f"{self.name}: {100 * self.value:.1f}% (bound {100 * self.bound:.1f}%{against}){advice}"
+    champion: Answers
+    candidate: Answers
 
+    def __getitem__(self, rows: Tensor) -> "Comparison":
+        return Comparison(self.champion[rows], self.candidate[rows])
 
-def balanced_accuracy(predicted: Tensor, labels: Tensor) -> float:
-    return fmean((predicted[labels == label] == label).double().mean().item() for label in labels.unique())
+    @property
+    def known(self) -> int:
+        return self.champion.logits.shape[1]
 
-
-def check_signal(gate: Gate, logits: Tensor, labels: Tensor) -> Check:
-    """Do the labels mean anything? Any candidate beats a champion that lacks the classes, so ask this too.
-
-    Only the batch's classes compete, or all classes if it has just one.
-    """
-    present, counts = labels.unique(return_counts=True)
-    # One miss in a class with a single held-out example should not decide the fate of a large batch.
-    if (common := counts >= LEAST_EXAMPLES).sum() > 1:
-        present, counts = present[common], counts[common]
-        logits, labels = logits[torch.isin(labels, present)], labels[torch.isin(labels, present)]
-    rivals = present if len(present) > 1 else torch.arange(logits.shape[1])
-    chance = 1 / len(rivals)
-    # The labels of one class cannot be shuffled, so there is no luck to rule out.
-    error = math.sqrt(chance * (1 - chance) * (1 / counts).sum().item()) / len(present) if len(present) > 1 else 0
-    needed = min(chance + max(gate.margin, STANDARD_ERRORS * error), MOST_NEEDED)
-    accuracy = balanced_accuracy(rivals[logits[:, rivals].argmax(1)], labels)
-    advice = f"On {len(labels)} examples, that could be guessing. Check the labels, or add examples"
-    return Check("held-out accuracy among the batch's classes", accuracy, needed, accuracy >= needed, advice=advice)
+    @property
+    def gains(self) -> Tensor:
+        """1 for each example that only the candidate gets right, and -1 for each that only the champion does."""
+        return self.candidate.among(self.known).right - self.champion.right
 
 
-def check_batch(gate: Gate, logits: Tensor, champion_logits: Tensor, labels: Tensor) -> Check:
-    """On the batch's held-out part, the candidate may not be clearly worse than the champion."""
-    right, before = ((one.argmax(1) == labels).double() for one in (logits, champion_logits))
-    noise = STANDARD_ERRORS * (right - before).std(correction=0).item() / math.sqrt(len(labels))
-    allowance = max(gate.max_forgetting, noise)
-    return _no_worse("held-out accuracy among all classes", right.mean().item(), before.mean().item(), allowance)
+@dataclass(frozen=True)
+class Estimate:
+    """One earlier class's accuracy on samples from its stored moments, with all classes equally likely."""
+
+    champion: float
+    among_known: float
+    """The candidate's, when only the champion's classes compete."""
+    among_all: float
+    examples: float
+    """How many examples those moments rest on."""
 
 
-def check_holdout(gate: Gate, logits: Tensor, champion_logits: Tensor, labels: Tensor) -> Iterator[Check]:
-    """On examples of the champion's classes, which are the candidate's first outputs."""
-    among, overall, before = (
-        balanced_accuracy(one.argmax(1), labels)
-        for one in (logits[:, : champion_logits.shape[1]], logits, champion_logits)
+@dataclass(frozen=True)
+class Evidence:
+    """What is known about a candidate that has a champion to beat."""
+
+    served: Answers
+    """The champion's answers for the batch's examples of the classes that it serves."""
+    records: Mapping[str, ClassRecord]
+    novelty: float
+    """The share of those examples that the champion finds unlike anything seen."""
+    batch: Comparison
+    holdout: Comparison | None
+    estimates: Mapping[str, Estimate]
+    carry_error: float | None
+
+
+def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
+    batch, holdout, served = evidence.batch, evidence.holdout, evidence.served
+    checks: list[Check] = []
+    if evidence.carry_error is not None:
+        error, bound = evidence.carry_error, gate.max_carry_error
+        advice = "Training moved the features too far. Lower training.learning_rate"
+        checks.append(Check("error in carrying the moments", error, bound, error <= bound, advice=advice))
+    # A holdout shows which of the champion and the batch is right, so a batch may contradict the champion there.
+    measured = set(_tallied(holdout.champion, 1)) if holdout else set()
+    vouched = measured if holdout and _champion_is_wrong(holdout, evidence.records) else set()
+    served = served[served.labels.new_tensor([name not in vouched for name in served.classes]).bool()[served.labels]]
+    batch = batch[batch.champion.labels < batch.known]
+    checks += check_classes_agree(served, evidence.records)
+    steady = True
+    if len(served.labels):
+        drop = has_dropped(gate, served, evidence.records)
+        checks.append(drop if (steady := drop.passed) else _explained(drop, batch, evidence.novelty))
+    checks += _check_measured(gate, batch, "batch")
+    measured |= set(_tallied(served, ENOUGH_TO_MEASURE)) if steady else set()
+    checks += _check_estimated(gate, {name: one for name, one in evidence.estimates.items() if name not in measured})
+    if holdout:
+        checks += _check_measured(gate, holdout, "holdout")
+        before, after = (_balanced(one) for one in (holdout.champion, holdout.candidate))
+        checks.append(_no_worse("earlier classes among all (holdout)", after, before, gate.max_crowding))
+    return checks
+
+
+def _tallied(answers: Answers, least: int) -> list[str]:
+    return [name for name, (_, total) in answers.tallies().items() if total >= least]
+
+
+def _balanced(answers: Answers) -> float:
+    return fmean(right / total for right, total in answers.tallies().values())
+
+
+def _champion_is_wrong(holdout: Comparison, records: Mapping[str, ClassRecord]) -> bool:
+    """Whether the holdout contradicts what the champion learnt, as it does after a mislabelled batch."""
+    agreement = [*check_classes_agree(holdout.champion, records), has_dropped(Gate(), holdout.champion, records)]
+    return not all(check.passed for check in agreement) or _is_better(holdout.gains)
+
+
+def _is_better(gains: Tensor) -> bool:
+    """McNemar's test, at two standard errors."""
+    return float(gains.sum()) > 2 * math.sqrt(gains.count_nonzero())
+
+
+def _explained(drop: Check, batch: Comparison, novelty: float) -> Check:
+    """The champion does worse than usual. That is drift if the inputs are familiar and learning helps."""
+    if novelty > MOST_NOVELTY:
+        cause = f"{novelty:.0%} of the examples are unlike any seen. Check the inputs' units and format"
+    elif not _is_better(batch.gains):
+        cause = "Learning the batch does not help, so its labels or inputs look noisy. Check them"
+    else:
+        return replace(drop, name=f"{drop.name}, whose drift the candidate follows", passed=True)
+    return replace(drop, advice=f"{cause}, above all for {drop.advice}" if drop.advice else cause)
+
+
+def _check_measured(gate: Gate, compared: Comparison, source: str) -> Iterator[Check]:
+    """Fails if the earlier classes as a whole, or any one of them, is clearly worse off."""
+    labels, gains = compared.champion.labels, compared.gains
+    if not len(labels):
+        return
+
+    def allowance(own: Tensor) -> float:
+        return max(gate.max_forgetting, STANDARD_ERRORS * math.sqrt(own.count_nonzero()) / len(own))
+
+    rows = [row for row in labels.unique().tolist() if -gains[labels == row].mean() > allowance(gains[labels == row])]
+    # A champion that has fallen behind a drift over-predicts some classes, and setting that right costs them accuracy.
+    rows = [] if source == "batch" and _is_better(gains) else rows
+    before = float(compared.champion.right.mean())
+    check = _no_worse(
+        f"earlier classes among themselves ({source})", before + float(gains.mean()), before, allowance(gains)
     )
-    return _earlier(gate, "holdout", among, overall, before)
+    yield _naming(check, [compared.champion.classes[row] for row in rows])
 
 
-def check_estimate(gate: Gate, candidate: Posterior, champion: Posterior, classes: Sequence[str]) -> Iterator[Check]:
-    """As `check_holdout`, for these of the champion's classes, on samples from the stored moments."""
-    rows, known = range(len(candidate.classes)), len(champion.classes)
-    groups = [group for group in (rows[:known], rows[known:]) if group]
-    estimates = (
-        estimate_accuracy(candidate, groups),
-        estimate_accuracy(candidate),
-        estimate_accuracy(champion),
+def _check_estimated(gate: Gate, estimates: Mapping[str, Estimate]) -> Iterator[Check]:
+    if not estimates:
+        return
+
+    def allowance(examples: float) -> float:
+        """The moments of a few examples say little, and more examples should change their classes' borders."""
+        return max(gate.max_forgetting, 1 / math.sqrt(examples))
+
+    damaged = [name for name, one in estimates.items() if one.champion - one.among_known > allowance(one.examples)]
+    before, among_known, among_all = (
+        fmean(getattr(one, name) for one in estimates.values()) for name in ("champion", "among_known", "among_all")
     )
-    among, overall, before = (fmean(one[name] for name in classes) for one in estimates)
-    return _earlier(gate, "estimate", among, overall, before)
+    slack = allowance(sum(one.examples for one in estimates.values()))
+    yield _naming(_no_worse("earlier classes among themselves (estimate)", among_known, before, slack), damaged)
+    yield _no_worse("earlier classes among all (estimate)", among_all, before, max(gate.max_crowding, 2 * slack))
 
 
-def check_carry(gate: Gate, error: float) -> Check:
-    return Check("error in carrying the moments", error, gate.max_carry_error, error <= gate.max_carry_error)
-
-
-def _earlier(gate: Gate, source: str, among: float, overall: float, before: float) -> Iterator[Check]:
-    yield _no_worse(f"earlier classes among themselves ({source})", among, before, gate.max_forgetting)
-    yield _no_worse(f"earlier classes among all ({source})", overall, before, gate.max_crowding)
+def _naming(check: Check, damaged: list[str]) -> Check:
+    advice = f"The batch would damage {listed([f'{name!r}' for name in damaged])}. Look for examples that resemble them"
+    return replace(check, passed=False, advice=advice) if damaged else check
 
 
 def _no_worse(name: str, value: float, champion: float, allowance: float) -> Check:
-    return Check(name, value, max(champion - allowance, 0), value >= champion - allowance, champion)
+    advice = "The batch would make earlier classes worse. Check its labels"
+    return Check(name, value, max(champion - allowance, 0), value >= champion - allowance, champion, advice)

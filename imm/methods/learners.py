@@ -1,7 +1,7 @@
 """The methods by name."""
 
 from imm.factories import load_class
-from imm.methods.auto.interim import Auto, Frozen, Untrained
+from imm.methods.auto.method import Auto, Frozen, Untrained
 from imm.methods.ewc import EWC, OnlineEWC
 from imm.methods.joint import Joint
 from imm.methods.learner import FineTuning

@@ -29,10 +29,6 @@ class Lesson:
     known: int = 0
     """How many of the head's rows the starting weights had."""
     softmaxes: Softmaxes = ()
-    earlier_softmaxes: Softmaxes = ()
-    """The outputs that earlier tasks trained."""
-    earlier: Sequence[Posterior] = ()
-    """Earlier tasks' posteriors, for a learner that asks for them."""
     device: torch.device | str = "cpu"
     progress: Progress | None = None
     checkpoints: Iterator[Path] = iter(())

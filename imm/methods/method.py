@@ -30,6 +30,8 @@ class Derivation:
     kind: ClassVar[str] = "derive"
     exact: ClassVar[bool] = False
     """Whether it gives the same bits on any machine. A linear solver does not."""
+    tolerance: ClassVar[float] = 1e-5
+    """Otherwise, by how much of its norm each tensor may differ between machines."""
 
     def derive(self, *inputs: Posterior) -> Posterior:
         raise NotImplementedError

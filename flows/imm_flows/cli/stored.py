@@ -21,7 +21,7 @@ def verify(run_id: str, run_code: bool) -> None:
         click.echo("This run has no merge to recompute. Its artifacts match their SHA-256.")
         return
     error = verdict.largest_error
-    how = f"to {error:.1e} (the tolerance is {verification.TOLERANCE:.0e})" if error else "bit for bit"
+    how = f"to {error:.1e} of each tensor's norm" if error else "bit for bit"
     steps = f"{verdict.recomputed} steps agree" if verdict.recomputed > 1 else "the merge agrees"
     click.echo(f"Verified: {steps} {how}, and {len(verdict.checked)} runs' artifacts match their SHA-256.")
 
@@ -79,7 +79,7 @@ def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None
         write_csv(frame, csv)
         click.echo(f"Wrote {len(frame)} predictions to {csv}.")
     else:
-        rows = frame.itertuples(index=False)
+        rows = frame[["input", "prediction", "probability"]].itertuples(index=False)
         click.echo("\n".join(f"{printable(item)}\t{printable(name)}\t{chance:.3f}" for item, name, chance in rows))
 
 
@@ -90,9 +90,5 @@ def export(model: str, file: Path) -> None:
     """Write a stored model's state dict as safetensors. MODEL is a run id or a project file."""
     from imm_flows import prediction
 
-    if (head := prediction.export(model, file).details.get("head")) in ("deep", "quadratic"):
-        click.echo(
-            f"This model's head is {head}, which a state dict cannot hold: the file has the linear head of the same "
-            "moments, which is less accurate. imm_flows.load_model gives the whole model."
-        )
+    prediction.export(model, file)
     click.echo(f"Wrote {file}.")

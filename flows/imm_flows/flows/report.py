@@ -16,7 +16,7 @@ from imm_flows.store.records import Ref
 from imm_flows.store.store import UnreachableError
 from imm_flows.studies.frames import latest_results
 from imm_flows.studies.names import row_name
-from imm_flows.studies.report.analysis import LossPlane, Overlap, Reliability
+from imm_flows.studies.report.analysis import LossPlane, MergeReliability, Overlap
 from imm_flows.studies.report.sections import MOST_LEARNERS, MOST_OVERLAPS
 from imm_flows.studies.report.step import CSV, LATEX, PAGE, Report
 from imm_flows.studies.result import Result
@@ -89,7 +89,7 @@ def _analyses(results: Sequence[Result]) -> Iterator[tuple[str, Step, Result]]:
                 one,
             )
             if best := next((merge for name in ("mode", "mean") for merge in merges if merge.merge == name), None):
-                step = Reliability(
+                step = MergeReliability(
                     **scoring,
                     splits=one.test,
                     validation=one.validation,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from prefect.artifacts import create_table_artifact
 
 from imm.errors import ImmError
-from imm.evaluation.gate import Check
+from imm.evaluation.checks import Check
 from imm_flows.execution.runner import Runner
 from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.projects.absorb import Absorption

@@ -1,146 +1,158 @@
 """One batch's way into a project: read it, learn it, and judge the candidate."""
 
-from collections import Counter
 from dataclasses import replace
-from typing import Any
+
+import numpy as np
 
 from imm.errors import ImmError
-from imm.evaluation.gate import Check
+from imm.evaluation.checks import Check, ClassRecord
+from imm.methods.auto.method import with_preprocessing
 from imm.seeds import derive_seed
 from imm.training.loop import DivergedError
-from imm_flows.config.model import Model
 from imm_flows.execution.runner import Runner
 from imm_flows.projects.config import Project
 from imm_flows.projects.decision import Decision, verdict_of
+from imm_flows.projects.fingerprints import Fingerprints, read_fingerprints
 from imm_flows.projects.inbox import Batch
+from imm_flows.projects.judge import Judge
 from imm_flows.projects.ledger import Ledger
 from imm_flows.projects.observation import Observation
 from imm_flows.projects.package import Package
-from imm_flows.projects.update import Judge, Update
-from imm_flows.steps.auto_stage import AutoStage, check_known_classes
-from imm_flows.steps.data import BatchData, Part, Split, expected_by
+from imm_flows.projects.reading import Examined, ReadBatch, read_batch
+from imm_flows.projects.update import Update
+from imm_flows.steps.data import Split
 from imm_flows.steps.network import Network
+from imm_flows.steps.recipes import describe
 from imm_flows.steps.start import File, Start
-from imm_flows.steps.work import open_posterior
-from imm_flows.store.records import Refs, json_digest
-
-IMAGE_MODEL = Model(name="resnet18.a1_in1k", pretrained=True)
-# A pretrained network sees too little in tiny images, and gains nothing from enlarging them much.
-SMALLEST_SIDE, LARGEST_SIDE = 64, 224
-PARTS: tuple[Part, ...] = ("train", "validation", "test")
+from imm_flows.steps.task_runner import StoredState, TaskRunner
+from imm_flows.steps.tensors import open_posterior
+from imm_flows.store.records import json_digest
 
 
 class Absorption:
     def __init__(self, run: Runner, project: Project, ledger: Ledger, batch: Batch, *, accept: bool = False) -> None:
-        self.run, self.project, self.ledger, self.batch = run, project, ledger, batch
-        self.parent, self.accept = ledger.champion, accept
-        self.champion = Update.model_validate(run.store.record(self.parent.run_id).step) if self.parent else None
-        self.previous = self.champion.weights if self.champion else ()
-        self.state = open_posterior(run.store, self.previous) if self.previous else None
-        self.model = project.model or (IMAGE_MODEL if batch.path.is_dir() else Model())
+        self.run, self.project, self.ledger, self.batch, self.accept = run, project, ledger, batch, accept
+        parent = ledger.champion
+        self.champion = Update.model_validate(run.store.record(parent.run_id).step) if parent else None
+        served = open_posterior(run.store, self.champion.weights) if self.champion else None
+        self.known = tuple(served.classes) if served else ()
+        self.preprocessing = served.details["preprocessing"] if served else None
+        self.label = f"{project.name} · {batch.name}"
 
     def __call__(self) -> Decision:
         """A fault of the batch is a verdict. Any other raises, and the batch stays pending."""
-        expected = {} if self.state else expected_by(self.model)
+        kept = self.champion.fingerprints if self.champion else {}
+        earlier = read_fingerprints(self.run.store, kept)
         try:
-            data = self._read(expected)
-            train, validation, held_out = (data.splits(part)[0] for part in PARTS)
-            if not len(held_out.examples()):
-                raise ImmError(f"{self.batch.path} is too small to judge: no class has two examples.")
-            if not self.state:
-                check_known_classes(self.model.classes, train)
+            seen = np.concatenate(list(earlier.values())) if earlier else ()
+            read = read_batch(self.project, self.batch.path, self.preprocessing, self.known, seen=seen)
+            if read.examined and not self.champion:
+                _check_starting_classes(read.examined)
         except ImmError as error:
             return Decision("bad", str(error))
-        examples = json_digest([train.digest, validation.digest, held_out.digest])
-        seen = self._observe((train, validation, held_out))
-        if twin := next((one for one in self.ledger.lineage if one.examples == examples), None):
-            return Decision("duplicate", f"absorbed as {twin.batch}", examples, seen)
-
-        project, name, sequence = self.project, self.batch.name, data.sequence()
-        preprocessing = sequence.preprocessing.to_json()
-        holdout = None
-        if project.holdout and self.state:
-            holdout = data.model_copy(update={"path": project.holdout, "held_out": 0}).splits("train")[0]
-        start: Refs = ()
-        if self.champion:
-            network = self.champion.network_in(project)
-        else:
-            network = Network.describe(self.model, sequence.input_shape, len(self.model.classes or train.classes))
-            step = Start(
-                label=f"start {project.name}",
-                network=network,
-                checkpoint=File.at(self.model.checkpoint) if self.model.checkpoint else None,
-                sample=train,
-                preprocessing=preprocessing,
-                kept=self.model.classes or None,
-                classes=train.classes,
-                seed=project.seed,
-            )
-            start = (self.run(step).ref,)
-        training = replace(project.training, precision=self.run.precision(project.training.precision))
-        stage = AutoStage(self.run, network, training, project.auto)
+        if read.examined is None:
+            holds = (one for one in self.ledger.lineage if np.isin(read.repeats, earlier.get(one.examples, ())).any())
+            twin = next(holds)
+            return Decision("duplicate", f"absorbed as {twin.batch}", twin.examples, self._observed(read))
+        examples = json_digest([read.examined.train.digest, read.examined.validation.digest, len(kept)])
         try:
-            candidate = stage(
-                start,
-                self.previous,
-                train,
-                validation,
-                moves=project.method == "auto" or not (self.state or self.model.has_weights),
-                pretrained=self.model.has_weights,
-                seed=derive_seed(project.seed, examples),
-                label=f"{project.name} · {name}",
-            )
+            decision = self._judged(read.examined, self._observed(read))
         except DivergedError as error:
-            return Decision("rejected", str(error), examples, seen)
+            return Decision("rejected", str(error), examples, self._observed(read))
+        if decision.verdict != "absorbed":
+            return replace(decision, examples=examples)
+        assert decision.network and decision.state
+        package = Package(
+            label=f"model {self.label}",
+            network=decision.network,
+            weights=decision.state.model,
+            on_cpu=self.project.device == "cpu",
+        )
+        own = self.run(Fingerprints.of(read.fingerprints, f"fingerprints {self.label}")).ref
+        return replace(decision, examples=examples, model=self.run(package).ref, fingerprints=kept | {examples: own})
+
+    def _judged(self, examined: Examined, seen: Observation) -> Decision:
+        project, store, holdout = self.project, self.run.store, self._holdout(examined)
+        method = replace(project.learning(), pretrained=examined.model.has_weights)
+        network, champion = self._champion_or_start(examined)
+        seed = derive_seed(project.seed, champion.tasks)
+        run = TaskRunner(
+            self.run, self.label, network, (examined.train,), (examined.validation,), project.training, seed
+        )
+        candidate = method.learn(with_preprocessing(champion.open(store), examined.preprocessing, run), run.task, run)
         judge = Judge(
-            label=f"gate {project.name} · {name}",
+            label=f"gate {self.label}",
             network=network,
-            candidate=candidate,
-            champion=self.previous,
-            learnt=(train, validation),
-            held_out=held_out,
+            head=describe(method.set_head()),
+            candidate=StoredState.of(candidate),
+            champion=champion,
+            records=self.champion.records if self.champion else {},
+            train=examined.train,
+            validation=examined.validation,
             holdout=holdout,
             bounds=project.gate,
         )
         judged = self.run(judge)
-        checks = [Check(**check) for check in judged.values["checks"]]
-        seen = Observation.model_validate(seen.model_dump() | judged.values["observed"])
+        found, checks = judged.values, [Check(**check) for check in judged.values["checks"]]
+        records = {name: ClassRecord(*record) for name, record in found["records"].items()}
+        moments = candidate.statistics["moments"]
+        sizes = dict(zip(moments.classes, moments.moments["sizes"].round().long().tolist(), strict=True))
+        measured = {name: found[name] for name in ("before", "confusions", "calibration_error", "drift")}
+        measured["class_accuracy"] = {name: record.accuracy for name, record in records.items()}
+        measured["unserved_classes"] = {name: size for name, size in sizes.items() if 0 < size < method.least_examples}
         verdict, reason = verdict_of(checks, accept=self.accept)
-        decision = Decision(verdict, reason, examples, seen, checks, network, candidate, judged.ref)
-        if verdict != "absorbed":
-            return decision
-        weights = stage.complete(candidate, (validation, held_out), f"{project.name} · {name}")
-        package = Package(
-            label=f"model {project.name} · {name}", network=network, weights=weights, on_cpu=project.device == "cpu"
+        return Decision(
+            verdict,
+            reason,
+            observation=Observation.model_validate(seen.model_dump() | measured),
+            checks=checks,
+            network=network,
+            state=judge.candidate,
+            records=records,
+            gate=judged.ref,
         )
-        return replace(decision, weights=weights, model=self.run(package).ref)
 
-    def _observe(self, splits: tuple[Split, ...]) -> Observation:
-        counts = Counter(split.classes[label] for split in splits for label in split.examples().labels.tolist())
-        known = self.state.classes if self.state else ()
-        passed_over, unread = self.batch.beside_class_folders()
+    def _champion_or_start(self, examined: Examined) -> tuple[Network, StoredState]:
+        if self.champion:
+            assert self.champion.state
+            return self.champion.network_in(self.project), self.champion.state
+        model, train = examined.model, examined.train
+        network = Network.describe(model, examined.input_shape, len(model.classes or train.classes))
+        step = Start(
+            label=f"start {self.project.name}",
+            network=network,
+            checkpoint=File.at(model.checkpoint) if model.checkpoint else None,
+            sample=train,
+            preprocessing=examined.preprocessing,
+            kept=model.classes or None,
+            classes=train.classes,
+            seed=self.project.seed,
+        )
+        return network, StoredState(weights=(self.run(step).ref,))
+
+    def _holdout(self, examined: Examined) -> Split | None:
+        if not (self.project.holdout and self.champion):
+            return None
+        kept = read_batch(self.project, self.project.holdout, examined.preprocessing, self.known, held_out=0).examined
+        return kept.train if kept else None
+
+    def _observed(self, read: ReadBatch) -> Observation:
+        counts = read.examined.counts if read.examined else {}
         return Observation(
-            files_read=len(self.batch.files) - len(passed_over) - len(unread),
-            passed_over=passed_over,
-            unread=unread,
-            new_classes={name: counts[name] for name in splits[0].classes if name not in known},
-            known_classes={name: counts[name] for name in splits[0].classes if name in known},
+            files_read=len(read.files.read),
+            passed_over=read.files.passed_over,
+            unread=read.files.unread,
+            new_classes={name: count for name, count in counts.items() if name not in self.known},
+            known_classes={name: count for name, count in counts.items() if name in self.known},
+            repeated=len(read.repeats),
+            notes=read.notes,
         )
 
-    def _read(self, expected: dict[str, Any]) -> BatchData:
-        project = self.project
-        data = BatchData(
-            path=self.batch.path,
-            label=project.label,
-            ignore=project.ignore,
-            held_out=project.held_out,
-            seed=project.seed,
+
+def _check_starting_classes(first: Examined) -> None:
+    """The head is set from moments, so a class of the checkpoint's that has no examples would be lost."""
+    if lost := [name for name in first.model.classes if name not in first.train.classes]:
+        raise ImmError(
+            f"The starting network knows '{lost[0]}', but the first batch has no example of it, so it would be "
+            "forgotten. Include some examples of each of model.classes."
         )
-        if self.state:
-            return data.model_copy(
-                update={"preprocessing": self.state.details["preprocessing"], "known": self.state.classes}
-            )
-        size = project.image_size
-        if size is None and project.model is None and (shape := data.sequence().input_shape) and len(shape) == 3:
-            size = min(max(2 * min(shape[1:]), SMALLEST_SIDE), LARGEST_SIDE)
-        return data.model_copy(update={**expected, "image_size": size})

@@ -1,7 +1,7 @@
 """The project file."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, field_validator
 
@@ -9,11 +9,14 @@ from imm.data.names import class_name
 from imm.errors import ImmError
 from imm.evaluation.bounds import Gate
 from imm.training.settings import Training
-from imm_flows.config.auto import Auto
+from imm_flows.config.auto import AutoOptions
 from imm_flows.config.files import read_settings, validated
 from imm_flows.config.model import Model
 from imm_flows.config.section import RelativePath, Section
 from imm_flows.store.records import json_digest
+
+if TYPE_CHECKING:
+    from imm.methods.auto.method import Auto
 
 
 class Project(Section):
@@ -23,9 +26,13 @@ class Project(Section):
     """A folder in which each batch is a folder of class folders, or a table."""
     model: Model | None = None
     """The network. By default a pretrained ResNet-18 for images, and an MLP for tables."""
-    method: Literal["auto", "frozen"] = "auto"
-    """frozen never moves a trained trunk, which is quicker and usually less accurate."""
-    auto: Auto = Auto()
+    method: Literal["auto", "frozen", "mean", "mode", "cov"] = "auto"
+    """frozen never moves a trained backbone, which is quicker and less accurate. The others are the paper's merges."""
+    learner: Literal["weight", "l2", "drop", "l2+drop"] = "weight"
+    """How the paper's merges train each batch."""
+    transfer: dict[str, float] = {}
+    """That learner's options, `l2` and `drop`."""
+    auto: AutoOptions = AutoOptions()
     """How fast old evidence fades, and the kind of head."""
     training: Training = Training()
     """How each batch is trained."""
@@ -34,7 +41,7 @@ class Project(Section):
     holdout: RelativePath | None = None
     """Labelled examples that you keep, to measure earlier classes on. Without them the gate estimates."""
     held_out: float = Field(0.15, gt=0, le=0.5)
-    """The share of each batch that only the gate sees."""
+    """The share of each batch that training does not see, so that the gate can judge the network on it."""
     settle_seconds: float = Field(60, ge=0)
     """A batch with a file modified more recently than this is left for the next run."""
     label: str = Field("label", min_length=1)
@@ -81,6 +88,11 @@ class Project(Section):
         if model and (model.head, model.start, model.softmax) != ("growing", "backbone", "all"):
             raise ValueError("a served model has one growing head, so `head`, `start` and `softmax` are for studies")
         return model
+
+    def learning(self) -> "Auto":
+        from imm.methods.auto.named import served_method  # Commands that only read a project need no torch.
+
+        return served_method(self.method, self.learner, self.transfer, **self.auto.model_dump())
 
     @property
     def judging(self) -> str:

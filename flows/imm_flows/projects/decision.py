@@ -1,9 +1,9 @@
 """Recording what became of a batch: the update's run, then the ledger's entry and the registered version."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from imm.evaluation.gate import Check
+from imm.evaluation.checks import Check, ClassRecord
 from imm_flows.execution.runner import Runner
 from imm_flows.projects.inbox import Batch
 from imm_flows.projects.ledger import Entry, Verdict, storable
@@ -12,7 +12,10 @@ from imm_flows.projects.ownership import inbox_of
 from imm_flows.projects.registry import Registry
 from imm_flows.projects.update import Update
 from imm_flows.steps.network import Network
-from imm_flows.store.records import Ref, Refs
+from imm_flows.steps.task_runner import StoredState
+from imm_flows.steps.tensors import drop_tensors
+from imm_flows.store.records import Ref
+from imm_flows.store.store import Store
 
 LONGEST_REASON = 1000
 
@@ -27,7 +30,9 @@ class Decision:
     observation: Observation = field(default_factory=Observation)
     checks: Sequence[Check] = ()
     network: Network | None = None
-    weights: Refs = ()
+    state: StoredState | None = None
+    records: Mapping[str, ClassRecord] = field(default_factory=dict)
+    fingerprints: Mapping[str, Ref] = field(default_factory=dict)
     gate: Ref | None = None
     model: Ref | None = None
 
@@ -36,7 +41,7 @@ def verdict_of(checks: Sequence[Check], *, accept: bool) -> tuple[Verdict, str]:
     """The gate's verdict and its reason. With `accept`, the objections stay on the record but do not count."""
     failed = [check for check in checks if not check.passed]
     # A known class under a new name also fails other checks, which then only hide the cause.
-    held = [check for check in failed if getattr(check, "held", False)]
+    held = [check for check in failed if check.held]
     if accept or not failed:
         return "absorbed", "; ".join(map(str, failed))
     return "held" if held else "rejected", "; ".join(map(str, held or failed))
@@ -59,7 +64,10 @@ def commit(run: Runner, registry: Registry, batch: Batch, decision: Decision) ->
         parent=parent.run_id if parent else "",
         observation=decision.observation,
         network=decision.network,
-        weights=decision.weights,
+        weights=decision.state.model if decision.state else (),
+        state=decision.state,
+        records=dict(decision.records),
+        fingerprints=dict(decision.fingerprints),
         gate=decision.gate,
         model=decision.model,
     )
@@ -76,4 +84,17 @@ def commit(run: Runner, registry: Registry, batch: Batch, decision: Decision) ->
         unread=len(decision.observation.unread),
         accepted=accepted,
     )
-    return registry.commit(entry.model_copy(update=inbox_of(registry)))
+    committed = registry.commit(entry.model_copy(update=inbox_of(registry)))
+    champion = Update.model_validate(run.store.record(parent.run_id).step).state if parent else None
+    kept, superseded = (decision.state, champion) if decision.verdict == "absorbed" else (champion, decision.state)
+    if kept and superseded:
+        _drop_running_sums(run.store, superseded, kept)
+    return committed
+
+
+def _drop_running_sums(store: Store, superseded: StoredState, kept: StoredState) -> None:
+    """They follow from each batch's own tensors, so only the champion's need to take space."""
+    needed = {ref.run_id for ref in (*kept.weights, *kept.statistics["moments"])}
+    for ref in (*superseded.weights, *superseded.statistics["moments"]):
+        if ref.kind in ("sum", "merge") and ref.run_id not in needed:
+            drop_tensors(store, ref)

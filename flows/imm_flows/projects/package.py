@@ -18,7 +18,6 @@ from imm.data.kind import Preprocessing
 from imm.data.preprocessing import preprocessing_from_json
 from imm.factories import source_files
 from imm.models.catalogue import locate
-from imm.moments.heads import head_tensors
 from imm_flows.projects import bundle, served
 from imm_flows.projects.versions import MODEL_FOLDER
 from imm_flows.steps.network import Network
@@ -46,7 +45,7 @@ class Package(Step):
             warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept
             data = Path(scratch) / "imm"
             (data / served.SOURCE).mkdir(parents=True)
-            replace(posterior, covariances={}, moments=head_tensors(posterior)).save(data / served.POSTERIOR)
+            replace(posterior, fisher={}, covariances={}, moments={}).save(data / served.POSTERIOR)
             arguments, library = self.network.arguments(), bundle.private_name()
             if self.network.is_users_code:
                 arguments["name"] = bundle.write_source(data / served.SOURCE, self.network.name, library)

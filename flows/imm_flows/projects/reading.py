@@ -10,13 +10,10 @@ from numpy.typing import NDArray
 
 from imm.data.labelled import Files
 from imm.data.preprocessing import ImagePreprocessing, preprocessing_from_json
+from imm.models.defaults import IMAGE_MODEL, TABLE_OPTIONS, image_side
 from imm_flows.config.model import Model
 from imm_flows.projects.config import Project
 from imm_flows.steps.data import BatchFiles, BatchRows, Expected, Split, expected_by, packed_mask
-
-IMAGE_MODEL = Model(name="resnet18.a1_in1k", pretrained=True)
-# A pretrained network sees too little in tiny images, and gains nothing from enlarging them much.
-SMALLEST_SIDE, LARGEST_SIDE = 64, 224
 
 
 @dataclass(frozen=True)
@@ -44,8 +41,8 @@ class ReadBatch:
     notes: tuple[str, ...]
     fingerprints: NDArray[np.int64]
     """Five bytes for each example that is used, of its raw content and its label as written."""
-    repeated: int
-    """How many examples were seen before."""
+    repeats: NDArray[np.int64]
+    """Those of the examples that were seen before."""
 
 
 def read_batch(
@@ -74,14 +71,14 @@ def read_batch(
     )
     source, batch = files.read(afresh=True)
     skipped = batch.repeats(seen)
-    repeated, notes = int(skipped.sum()), []
+    repeated, repeats, notes = int(skipped.sum()), batch.fingerprints[skipped], []
     if batch.rows_often_coincide and len(seen) and not repeated:
         notes.append("Most rows have a twin in this batch, so any that earlier batches had are counted again.")
     if repeated:
         notes.append(f"{repeated:,} of {len(skipped):,} examples were in earlier batches, and are not counted again.")
     inside = _inside(path, source.files)
     if skipped.all():
-        return ReadBatch(None, inside, tuple(notes), batch.fingerprints[:0], repeated)
+        return ReadBatch(None, inside, tuple(notes), batch.fingerprints[:0], repeats)
 
     held_out = project.held_out if held_out is None else held_out
     cut = batch.cut(held_out, project.seed, skipped)
@@ -94,10 +91,12 @@ def read_batch(
     )
     grown = before if before and not held_out else cut.preprocessing(options)
     if project.model is None and isinstance(grown, ImagePreprocessing):
-        model = IMAGE_MODEL
+        model = Model(name=IMAGE_MODEL, pretrained=True)
         if before is None:
-            side = project.image_size or min(max(2 * min(grown.size), SMALLEST_SIDE), LARGEST_SIDE)
+            side = project.image_size or image_side(grown.size)
             grown = cut.preprocessing(replace(Expected(**expected_by(model)).options(), image_size=side))
+    elif project.model is None and grown.kind != "text":
+        model = Model(name="mlp", options=TABLE_OPTIONS)
     data = BatchRows(
         files=files, held_out=held_out, seed=project.seed, skipped=packed_mask(skipped), preprocessing=grown.to_json()
     )
@@ -106,7 +105,7 @@ def read_batch(
     examined = Examined(
         model.for_inputs(grown.kind), grown.factory_shape, train, validation, grown.to_json(), cut.counts
     )
-    return ReadBatch(examined, inside, (*cut.notes(grown, before), *notes), batch.fingerprints[~skipped], repeated)
+    return ReadBatch(examined, inside, (*cut.notes(grown, before), *notes), batch.fingerprints[~skipped], repeats)
 
 
 def _inside(path: Path, files: Files) -> Files:

@@ -1,110 +1,24 @@
-"""The gate's judgement of a candidate, and the record of an update."""
+"""The record of an update."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-import torch
-from torch import Tensor, nn
-
-from imm.data.examples import Examples
 from imm.errors import ImmError
-from imm.evaluation import gate
-from imm.evaluation.accuracy import logit_batches
-from imm.evaluation.bounds import Gate
+from imm.evaluation.checks import ClassRecord
 from imm_flows.display import console
 from imm_flows.projects.config import Project
 from imm_flows.projects.ledger import TURNED_DOWN, Verdict, experiment_of, storable
-from imm_flows.projects.observation import Confusion, Observation, Tally
+from imm_flows.projects.observation import Observation
 from imm_flows.projects.ownership import other_inbox
 from imm_flows.projects.registry import open_project
-from imm_flows.steps.data import DATA_CODE, Split
 from imm_flows.steps.network import Network
-from imm_flows.steps.step import Pointer, Step, Values
+from imm_flows.steps.step import Pointer, Values
+from imm_flows.steps.task_runner import StoredState
 from imm_flows.steps.work import Work
 from imm_flows.store.records import STEPS_EXPERIMENT, Ref, Refs
 from imm_flows.store.store import Store
 
-MOST_CONFUSIONS = 20
-
-
-class Judge(Step):
-    kind: ClassVar[str] = "gate"
-
-    network: Network
-    candidate: Refs
-    champion: Refs
-    learnt: tuple[Split, ...]
-    held_out: Split
-    holdout: Split | None
-    bounds: Gate
-
-    def code(self) -> tuple[str, ...]:
-        return (__name__, gate.__name__, Network.__module__, *DATA_CODE)
-
-    def compute(self, work: Work) -> Values:
-        checks = list(self._checks(work))
-        for check in checks:
-            work.run.metric("".join(letter for letter in check.name if letter not in "()'"), check.value)
-        return {"checks": [asdict(check) for check in checks], "observed": self._observed(work)}
-
-    def _observed(self, work: Work) -> Values:
-        """The fields of an `Observation` that need a model."""
-        after = _tallies(self._answers(work, self.candidate, [self.held_out]))
-        before = self._answers(work, self.champion, [*self.learnt, self.held_out]) if self.champion else Counter()
-        mistakes = [Confusion(*pair, count) for pair, count in before.most_common() if pair[0] != pair[1]]
-        return {
-            "class_accuracy": {name: tally.accuracy for name, tally in after.items()},
-            "before": _tallies(before),
-            "confusions": mistakes[:MOST_CONFUSIONS],
-        }
-
-    def _answers(self, work: Work, weights: Refs, splits: Sequence[Split]) -> Counter[tuple[str, str]]:
-        """How often each class that the model knows was given each name."""
-        posterior = work.load(weights)
-        model, names = work.model(self.network, posterior), posterior.classes
-        answers: Counter[tuple[str, str]] = Counter()
-        for split in splits:
-            examples = split.labelled_for(list(dict.fromkeys([*names, *split.classes])))
-            if len(examples := examples.select((examples.labels < len(names)).nonzero().flatten())):
-                pairs = zip(examples.labels.tolist(), _logits(model, examples).argmax(1).tolist(), strict=True)
-                answers.update((names[label], names[prediction]) for label, prediction in pairs)
-        return answers
-
-    def _checks(self, work: Work) -> Iterator[gate.Check]:
-        candidate = work.load(self.candidate)
-        model = work.model(self.network, candidate)
-        examples = self.held_out.labelled_for(candidate.classes)
-        logits = _logits(model, examples)
-        yield gate.check_signal(self.bounds, logits, examples.labels)
-        if not self.champion:
-            return
-        champion = work.load(self.champion)
-        serving = work.model(self.network, champion)
-        yield gate.check_batch(self.bounds, logits, _logits(serving, examples), examples.labels)
-        if error := candidate.details["carry_error"]:
-            yield gate.check_carry(self.bounds, error)
-        kept = self.holdout.classes if self.holdout else ()
-        if self.holdout and set(kept) & set(champion.classes):
-            examples = self.holdout.labelled_for(list(dict.fromkeys([*champion.classes, *kept])))
-            examples = examples.select((examples.labels < len(champion.classes)).nonzero().flatten())
-            yield from gate.check_holdout(
-                self.bounds, _logits(model, examples), _logits(serving, examples), examples.labels
-            )
-        if others := [name for name in champion.classes if name not in kept]:
-            yield from gate.check_estimate(self.bounds, candidate, champion, others)
-
-
-def _tallies(answers: Counter[tuple[str, str]]) -> dict[str, Tally]:
-    totals: Counter[str] = Counter()
-    for (label, _), count in answers.items():
-        totals[label] += count
-    return {label: Tally(answers[label, label], total) for label, total in totals.items()}
-
-
-def _logits(model: nn.Module, examples: Examples) -> Tensor:
-    return torch.cat([logits.float().cpu() for logits, _ in logit_batches(model, examples)])
+_NOT_SHOWN: dict[str, object] = {"network": None, "observation": None, "state": None, "records": {}, "fingerprints": {}}
 
 
 class Update(Pointer):
@@ -124,7 +38,12 @@ class Update(Pointer):
     """The run id of the update that made the champion."""
     network: Network | None = None
     weights: Refs = ()
-    """The candidate, with its running sums."""
+    """The candidate, as far as answering needs it."""
+    state: StoredState | None = None
+    """All that the next update builds on."""
+    records: dict[str, ClassRecord] = {}
+    fingerprints: dict[str, Ref] = {}
+    """Those of each batch in the model, by its entry's `examples`."""
     gate: Ref | None = None
     model: Ref | None = None
 
@@ -142,7 +61,7 @@ class Update(Pointer):
         return STEPS_EXPERIMENT if self.verdict in TURNED_DOWN else experiment_of(self.project)
 
     def params(self) -> Mapping[str, object]:
-        settings = Pointer.params(self.model_copy(update={"network": None, "observation": None}))
+        settings = Pointer.params(self.model_copy(update=_NOT_SHOWN))
         seen = self.observation.params() if self.observation else {}
         return {**settings, **{name: storable(text) for name, text in seen.items()}}
 

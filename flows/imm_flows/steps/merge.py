@@ -12,6 +12,7 @@ from pydantic import SerializationInfo, SerializerFunctionWrapHandler, WrapSeria
 from imm.merging.merge import RELATIVE_EPSILON, merge
 from imm.merging.rule import MergeRule
 from imm.merging.rules import MERGES, merge_rule
+from imm.methods.method import Derivation
 from imm.posterior import Posterior
 from imm_flows.steps.recipes import rebuild
 from imm_flows.steps.start import File
@@ -32,6 +33,11 @@ class Derived(Step):
     @property
     def is_users_code(self) -> bool:
         return False
+
+    @property
+    def tolerance(self) -> float:
+        """If not, the relative error that each tensor may have, in norm."""
+        return Derivation.tolerance
 
     def derive(self, store: Store) -> Posterior:
         raise NotImplementedError

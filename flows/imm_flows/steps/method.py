@@ -99,6 +99,10 @@ class Derive(RecipeStep, Derived):  # type: ignore[misc]
     def exact(self) -> bool:
         return bool(rebuild(self.derivation).exact)
 
+    @property
+    def tolerance(self) -> float:
+        return float(rebuild(self.derivation).tolerance)
+
     def derive(self, store: Store) -> Posterior:
         return derived(rebuild(self.derivation), [open_posterior(store, source) for source in self.inputs])
 

@@ -12,7 +12,7 @@ from imm.merging.rules import MERGES, rule_class
 from imm.methods.learners import LEARNERS, method_class
 from imm.methods.method import Method
 from imm.training.settings import Training
-from imm_flows.config.auto import Auto
+from imm_flows.config.auto import AutoOptions
 from imm_flows.config.model import Model
 from imm_flows.config.section import Section, resolve_reference
 from imm_flows.config.tasks import Tasks
@@ -104,7 +104,7 @@ class Study(Section):
         "mode",
     )
     """The merges of each learner's tasks. none is the last task's own weights. auto brings its own."""
-    auto: Auto = Auto()
+    auto: AutoOptions = AutoOptions()
     """What `auto`, `frozen` and `untrained` cannot know from the data."""
     statistics: Statistics = Statistics()
     """What is measured on each task's training data while that task is current."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from imm.statistics.covariance import bias_name, layer_matrix, layer_tensors
 
-# The pull costs about as much as a training step, so it is made this seldom and this many times as strong.
+# The pull costs about as much as a training step, so it is made only this often, and that many times as strong.
 EVERY = 8
 
 
@@ -23,11 +23,14 @@ class CovarianceAnchor:
         covariances: Mapping[str, Tensor],
         strengths: Mapping[str, float],
         optimizer: torch.optim.Optimizer,
+        steps: int,
     ) -> None:
-        self._group, self._rate = optimizer.param_groups[0], optimizer.param_groups[0]["lr"]
+        """`steps` is how many the training has. The last one always pulls, however few there are."""
+        self._steps = steps
+        self._group, self._rate = optimizer.param_groups[0], optimizer.defaults["lr"]
         self._layers = []
         parameters = dict(model.named_parameters())
-        for name in covariances:
+        for name in strengths:
             tensors = [parameters[own] for own in (name, bias_name(name)) if own in parameters]
             if tensors[0].requires_grad:
                 stiffness = covariances[name].to(tensors[0].device, copy=True)
@@ -41,9 +44,11 @@ class CovarianceAnchor:
     def add_gradient(self) -> None:
         # Counted in the optimiser, so that an epoch checkpoint holds it.
         self._group["anchor_steps"] = self._group.get("anchor_steps", 0) + 1
-        if self._group["anchor_steps"] % EVERY:
+        since = self._group["anchor_steps"] % EVERY
+        if since and self._group["anchor_steps"] != self._steps:
             return
-        share = self._group["lr"] / self._rate
+        # A training that is shorter than one period has had no other pull, so this one is made in full.
+        share = 1.0 if self._steps < EVERY else self._group["lr"] / self._rate
         for tensors, start, kept in self._layers:
             now = layer_matrix(tensors, kept)
             pulled = now.lerp(start + (now - start) @ kept, share)

@@ -1,95 +1,183 @@
-"""Bringing the class moments up to date with a merged trunk, and setting the head from them."""
+"""Choosing the head's few numbers on the current task: its ridge, its temperature and its trust in the network."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from imm.data.examples import Examples
-from imm.errors import ImmError
-from imm.methods.auto.policy import Head, holds_its_own, moment_head, vote, votes_of
-from imm.methods.auto.probe import Probe, first_taps, load_weights, moments_before, split_sample
-from imm.moments.classes import Moments
-from imm.moments.features import feature_batches
-from imm.moments.heads import DEEP_ROWS
-from imm.moments.linear import linear_rows
-from imm.moments.quadratic import QuadraticHead
-from imm.moments.taps import taps_of
+from imm.methods.auto.sample import Reader, Sample
+from imm.methods.auto.temperature import Mixture
+from imm.methods.lesson import Lesson
+from imm.methods.method import Measurement
+from imm.models.classifier import NEVER, novelty_signs
 from imm.posterior import Posterior
+from imm.statistics.discriminant import Discriminant
+from imm.statistics.moments import Moments
 from imm.training.losses import Softmaxes
 
-
-def calibrate(
-    model: nn.Module,
-    previous: Posterior | None,
-    merged: Posterior,
-    train: Examples,
-    validation: Examples,
-    *,
-    decay: float = 1.0,
-    softmaxes: Softmaxes = (),
-    plain_head: bool = False,
-) -> Posterior:
-    """`merged` with class moments: the previous ones carried to its trunk, and the current task's added.
-
-    Labels index `merged.classes`. The model's weights are overwritten. The result's details name the `head`
-    for `set_head`, and give the held-out `carry_error`: 0 if nothing was carried, None if nothing was held out.
-    `plain_head` rules out the heads that a state dict cannot hold. The first task chooses the `taps` for all.
-    """
-    if not len(train):
-        raise ImmError("There are no examples to calibrate on.")
-    if previous is not None and merged.classes[: len(previous.classes)] != previous.classes:
-        raise ImmError("The classes must begin with those of the previous merge, in the same order.")
-    training, before, taps = merged.details.get("training"), None, [] if plain_head else taps_of(previous)
-    # The anchor held earlier tasks' features still, so how this task's features moved says nothing about them.
-    if previous is not None and training != "anchored" and _has_moved(previous, merged):
-        load_weights(model, previous)
-        before = Probe.run(model, previous.head, taps, train, validation)
-    layer = load_weights(model, merged)
-    if previous is None and not plain_head:
-        taps = first_taps(model, merged.head, train)
-    probe = Probe.run(model, merged.head, taps, train, validation)
-
-    moments = moments_before(layer, previous, probe.width).decayed(decay)
-    moments, error = (moments, 0.0) if before is None else probe.carry(moments, before)
-    moments = moments.add([(probe.features, probe.labels)])
-    moments = moments.add(feature_batches(model, merged.head, taps, split_sample(train)[1]))
-
-    def votes_for(logits: torch.Tensor) -> torch.Tensor:
-        own, linear = (probe.restricted(one, softmaxes) for one in (logits, probe.linear_logits(moments)))
-        return vote(own, linear, probe.held_out_labels)
-
-    votes = votes_of(previous)
-    if not plain_head and moment_head(moments, votes_of(None)) == "quadratic":
-        votes = votes + votes_for(QuadraticHead(moments)(probe.held_out))
-    head: Head = "linear" if plain_head else moment_head(moments, votes)
-    if head == "linear" and taps:
-        head = "deep"
-    if training == "fresh":
-        with torch.no_grad():
-            trained = layer(probe.held_out[:, : layer.in_features].to(layer.weight)).float().cpu()
-        head = "trained" if holds_its_own(votes_for(trained)) else head
-    elif training == "anchored":
-        head = "trained"
-    details = {**merged.details, "head": head, "carry_error": error, "taps": [list(tap) for tap in taps]}
-    return replace(merged, moments={**moments.tensors(), "votes": votes}, details=details)
+MOST_EXAMPLES = 768
 
 
-def set_head(calibrated: Posterior) -> Posterior:
-    """The posterior with its head's rows set from its class moments, unless it keeps a trained head.
+@dataclass(frozen=True)
+class Calibration:
+    ridge: float = 0.1
+    searched_at: float = 0.0
+    """How much evidence there was when the ridge was last chosen."""
+    spread: float = 0.0
+    """See `Discriminant.left_out`."""
+    alone: Mixture | None = None
+    """The weight of the discriminant's scores by themselves."""
+    together: Mixture | None = None
+    """The weights of those scores and of the network's logits in their sum."""
+    trusted: bool = False
+    """Whether the network's logits count."""
+    novelty: tuple[tuple[float, ...], ...] = ()
+    """The centre and spread of each of `novelty_signs`."""
+    examples: float = 0.0
+    """How many examples `spread` and `novelty` rest on."""
 
-    Under a deep or quadratic head the rows are those of the linear one, so the state dict is a classifier by itself.
-    """
-    moments = Moments.of(calibrated)
-    if calibrated.details["head"] == "trained":
-        return calibrated
-    plain = moments.first(calibrated.shape("mean", calibrated.head[0])[1])
-    rows = zip(calibrated.head, linear_rows(plain, has_bias=len(calibrated.head) == 2), strict=True)
-    head = {name: tensor.to(calibrated.mean[name].dtype) for name, tensor in rows}
-    deep = dict(zip(DEEP_ROWS, linear_rows(moments), strict=True)) if calibrated.details["head"] == "deep" else {}
-    return replace(calibrated, mean={**calibrated.mean, **head}, moments={**calibrated.moments, **deep})
+    @classmethod
+    def of(cls, posterior: Posterior) -> "Calibration":
+        fields = {name: posterior.details[name] for name in cls.__dataclass_fields__ if name in posterior.details}
+        return cls(**fields | {name: Mixture(**fields[name]) for name in ("alone", "together") if fields.get(name)})
+
+    @property
+    def weights(self) -> tuple[float, float]:
+        """Of the discriminant's scores and the network's logits."""
+        if self.trusted and self.together:
+            return self.together.weights[0], self.together.weights[1]
+        return self.alone.weights[0] if self.alone else 0.1, 0.0
 
 
-def _has_moved(previous: Posterior, merged: Posterior) -> bool:
-    trunk = (name for name in merged.mean if name not in merged.head)
-    return not all(torch.equal(previous.mean[name], merged.mean[name]) for name in trunk)
+@dataclass(frozen=True)
+class Calibrate(Measurement):
+    """Inputs: the merged weights, the features' layout, the moments with this task and any earlier calibration."""
+
+    kind = "calibrate"
+    moved: bool = False
+    """Whether the weights were trained on this task, so that only its held-out examples are a fair test of them."""
+    least_examples: int = 1
+    memory: float = 0.7
+    """The share of their weight that earlier tasks' examples keep."""
+    growth: float = 1.3
+    """The ridge is chosen again each time that the evidence has grown by this factor."""
+    least_coverage: float = 0.95
+    """The network's logits count only if the task's classes make up this share of the evidence."""
+    least_lead: float = 0.03
+    """Once the inputs have shifted, the current task flatters the network, so it must lead by this much accuracy."""
+
+    def measure(self, lesson: Lesson, *inputs: Posterior) -> Posterior:
+        weights, layout, summed, *earlier = inputs
+        moments = Moments.of(summed).to(torch.device(lesson.device))
+        now = Calibration.of(earlier[0]) if earlier else Calibration(max(0.1, 3 * self._least_ridge(moments)))
+        reader = Reader(lesson.model, layout, lesson.classes, lesson.examples, lesson.validation)
+        whole = reader.sample(weights, moments.classes)
+        unseen = not (self.moved and layout.details["readings"])
+        sample = whole[fair_part(whole, moments, self.least_examples, unseen)]
+        if len(sample):
+            rivals = _rivals(lesson.softmaxes, lesson.classes, moments.classes).to(moments.counts.device)
+            now = self._calibrated(now, moments, sample, weights, rivals)
+        coverage = moments.counts[whole.labels.unique()].sum() / moments.counts.sum()
+        served = Discriminant(moments, now.ridge, self.least_examples).served.tolist()
+        knows_all = all(name in weights.classes for name, one in zip(moments.classes, served, strict=True) if one)
+        trusted = now.trusted and knows_all and bool(coverage >= self.least_coverage)
+        now = replace(now, trusted=trusted, together=now.together if trusted or not earlier else _together(earlier[0]))
+        return Posterior({}, details=asdict(now))
+
+    def _least_ridge(self, moments: Moments) -> float:
+        """With less, the head would fit each example so closely that rounding spoils leaving it out."""
+        return min(max(1e-3, 0.01 * moments.width / float(moments.counts.sum())), 1.0)
+
+    def _calibrated(
+        self, before: Calibration, moments: Moments, sample: Sample, weights: Posterior, rivals: Tensor
+    ) -> Calibration:
+        log_prior, labels = log_prior_of(moments), sample.labels
+
+        def left_out(ridge: float) -> tuple[Tensor, float]:
+            scores, spread = Discriminant(moments, ridge, self.least_examples).left_out(sample.features, labels)
+            return scores.masked_fill(~rivals, NEVER), spread
+
+        def loss(scores: Tensor) -> float:
+            return float(Mixture.unknown(scores).losses(scores[None], log_prior, labels).mean())
+
+        now, (scores, spread), evidence = before, left_out(before.ridge), float(moments.counts.sum())
+        # Once the inputs have shifted, this task no longer stands for the earlier ones.
+        if len(sample) >= 50 and evidence >= self.growth * before.searched_at and not weights.details.get("shifted"):
+            ridge, least, lowest = before.ridge, loss(scores), self._least_ridge(moments)
+            for factor in (1 / 3, 3):
+                while lowest <= ridge * factor <= 30:
+                    if (tried := loss((found := left_out(ridge * factor))[0])) >= least:
+                        break
+                    ridge, least, (scores, spread) = ridge * factor, tried, found
+                if ridge != before.ridge:
+                    break
+            now = replace(now, ridge=ridge, searched_at=evidence)
+        # Another ridge gives scores on another scale, so what was learnt about the old scale hardly counts.
+        memory = self.memory if now.ridge == before.ridge else 0.01
+        alone = (before.alone.faded(memory) if before.alone else Mixture.unknown(scores)).fitted(
+            scores[None], log_prior, labels
+        )
+        examples = memory * before.examples + len(sample)
+        share = len(sample) / examples
+        novelty = _novelty(sample, scores, moments)
+        if before.novelty:
+            novelty = torch.tensor(before.novelty).lerp(novelty, share)
+        spread = before.spread + share * (spread - before.spread)
+        now = replace(now, alone=alone, spread=spread, novelty=tuple(map(tuple, novelty.tolist())), examples=examples)
+        if weights.details.get("trains") != "head":
+            return replace(now, trusted=False)
+        fair = sample.held_out | (not self.moved)
+        logits = aligned(sample.logits, weights.classes, moments.classes)
+        terms, labels = torch.stack([scores, logits])[:, fair], labels[fair]
+        keeps = before.together and now.ridge == before.ridge
+        belief = before.together.faded(self.memory) if keeps and before.together else alone.with_second_term()
+        together = belief.fitted(terms, log_prior, labels)
+        right = [(one.logits(terms[: len(one.weights)], log_prior).argmax(1) == labels) for one in (together, alone)]
+        leads = bool(right[0].sum() - right[1].sum() > self.least_lead * len(labels))
+        return replace(now, together=together, trusted=leads or not weights.details.get("shifted"))
+
+
+def _together(earlier: Posterior) -> Mixture | None:
+    return Calibration.of(earlier).together
+
+
+def fair_part(sample: Sample, moments: Moments, least_examples: int, unseen: bool) -> Tensor:
+    """The rows that can be scored as if they were new. `unseen` says that the features were not trained on any."""
+    usable = (moments.sizes > max(least_examples, 2) - 0.5)[sample.labels] & (sample.held_out | unseen)
+    order = torch.randperm(len(sample), generator=torch.Generator().manual_seed(0)).to(usable.device)
+    # Held-out examples come first, since they are a fair test of the network too.
+    order = order[(~sample.held_out[order]).int().argsort(stable=True)]
+    return order[usable[order]][:MOST_EXAMPLES]
+
+
+def log_prior_of(moments: Moments) -> Tensor:
+    return (moments.counts + 1).log()
+
+
+def aligned(logits: Tensor, outputs: Sequence[str], classes: Sequence[str]) -> Tensor:
+    """The network's logit for each of these classes. One that it lacks gets its first, and must not be trusted."""
+    return logits[:, rows_of(outputs, classes).to(logits.device)]
+
+
+def rows_of(outputs: Sequence[str], classes: Sequence[str]) -> Tensor:
+    rows = {name: row for row, name in enumerate(outputs)}
+    return torch.tensor([rows.get(name, 0) for name in classes])
+
+
+def _rivals(softmaxes: Softmaxes, outputs: Sequence[str], classes: Sequence[str]) -> Tensor:
+    own = {outputs[row] for group in softmaxes for row in group}
+    return torch.tensor([not own or name in own for name in classes])
+
+
+def _novelty(sample: Sample, scores: Tensor, moments: Moments) -> Tensor:
+    """Each sign's centre, and a spread that puts 5% of the examples above 1."""
+    distances = torch.cdist(sample.features, moments.means).square()
+    # An example is closer to a mean that it is a part of than a new one would be.
+    own = torch.nn.functional.one_hot(sample.labels, len(moments.classes))
+    distances = distances * (moments.counts / (moments.counts - own).clamp_min(1e-3)).square()
+    signs = novelty_signs(scores, distances.masked_fill(scores <= NEVER, torch.inf)).cpu()
+    centre = signs.mean(0)
+    # The distance says less about new classes, so it counts only when it is extreme.
+    spread = torch.tensor([1.0, 2.0]) * signs.std(0, correction=0) + 1e-3 * centre.abs() + 1e-6
+    return torch.stack([centre, spread * ((signs - centre) / spread).amax(1).quantile(0.95).clamp_min(0.5)])

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from imm import Posterior
-from imm.evaluation.calibration import calibration, draws
 from imm.evaluation.geometry import Plane, fisher_overlap
+from imm.evaluation.reliability import draws, reliability_of
 
 
 def test_calibration_by_hand():
     probabilities = torch.tensor([[0.95, 0.05], [0.95, 0.05], [0.25, 0.75], [0.25, 0.75]])
-    found = calibration(probabilities, torch.tensor([0, 1, 1, 1]))
+    found = reliability_of(probabilities, torch.tensor([0, 1, 1, 1]))
     assert (found.accuracy, found.error) == pytest.approx((0.75, (0.45 + 0.25) / 2))
     assert found.loss == pytest.approx(-math.log(0.95 * 0.05 * 0.75 * 0.75) / 4)
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from imm.data.examples import Examples
 from imm.errors import ImmError
 from imm.evaluation.accuracy import batch_size_for, logit_batches, score
-from imm.evaluation.calibration import Calibration, calibration, draws
 from imm.evaluation.geometry import Plane, fisher_overlap
+from imm.evaluation.reliability import Reliability, draws, reliability_of
 from imm.merging.merge import merge
 from imm.merging.rules import merge_rule
 from imm.posterior import Posterior
@@ -88,7 +88,7 @@ class LossPlane(Scoring):
         return {"x": xs, "y": ys, "loss": losses, "corners": corners.tolist(), "merges": marks}
 
 
-class Reliability(Scoring):
+class MergeReliability(Scoring):
     """Test calibration of a merge's mean and of draws from it, with the prior chosen on validation data."""
 
     kind: ClassVar[str] = "reliability"
@@ -106,7 +106,7 @@ class Reliability(Scoring):
         merged = merge(posteriors, self.method, self.alpha)
         model = work.model(self.network, merged)
 
-        def sampled(prior: float, splits: Sequence[Split], batches: int) -> Calibration:
+        def sampled(prior: float, splits: Sequence[Split], batches: int) -> Reliability:
             work.bar(PRIORS.index(prior), len(PRIORS))
             wide = merge(posteriors, self.method, self.alpha, variance=True, prior=prior)
             return self._ensemble(model, draws(wide, DRAWS), merged.classes, splits, batches)
@@ -122,7 +122,7 @@ class Reliability(Scoring):
         classes: Sequence[str],
         splits: Sequence[Split],
         batches: int,
-    ) -> Calibration:
+    ) -> Reliability:
         samples = [_sample(split, classes, batches) for split in splits]
         labels = torch.cat([examples.labels for examples in samples])
         restrict = restrictor(softmaxes(splits, classes, self.task_identity), labels.device)
@@ -131,7 +131,7 @@ class Reliability(Scoring):
             model.load_state_dict(state)
             logits = torch.cat([one.float().cpu() for examples in samples for one, _ in logit_batches(model, examples)])
             members.append(restrict(logits, labels).softmax(1))
-        return calibration(torch.stack(members).mean(0), labels)
+        return reliability_of(torch.stack(members).mean(0), labels)
 
 
 def _with_all_rows(posterior: Posterior, merged: Posterior) -> Mapping[str, Tensor]:

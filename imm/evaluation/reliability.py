@@ -11,7 +11,7 @@ from imm.posterior import Posterior
 BINS = 10
 
 
-class Calibration(NamedTuple):
+class Reliability(NamedTuple):
     accuracy: float
     loss: float
     """The mean negative log-likelihood."""
@@ -21,7 +21,7 @@ class Calibration(NamedTuple):
     """The confidence, accuracy and number of examples of each bin that has any."""
 
 
-def calibration(probabilities: Tensor, labels: Tensor) -> Calibration:
+def reliability_of(probabilities: Tensor, labels: Tensor) -> Reliability:
     confidence, predicted = probabilities.double().max(1)
     right = (predicted == labels).double()
     bins = (confidence * BINS).long().clamp_max(BINS - 1)
@@ -29,7 +29,7 @@ def calibration(probabilities: Tensor, labels: Tensor) -> Calibration:
     curve = [(confidence[one].mean().item(), right[one].mean().item(), int(one.sum())) for one in members]
     error = sum(abs(sure - accuracy) * count for sure, accuracy, count in curve) / len(labels)
     loss = -probabilities.gather(1, labels[:, None]).clamp_min(1e-12).log().mean().item()
-    return Calibration(right.mean().item(), loss, error, curve)
+    return Reliability(right.mean().item(), loss, error, curve)
 
 
 def draws(posterior: Posterior, count: int, seed: int = 0) -> Iterator[dict[str, Tensor]]:

@@ -1,0 +1,47 @@
+"""Accuracy estimated from stored moments, for classes whose examples are gone."""
+
+import torch
+from torch import Tensor
+
+from imm.statistics.moments import Moments
+from imm.statistics.symmetric import unpack
+
+SAMPLES = 400
+
+
+class Simulation:
+    """A linear head's scores for random samples of each class. The same draws serve every head that is compared."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, moments: Moments, optimism: Tensor, excess: float) -> None:
+        """The moments' classes are the head's first.
+
+        The head was fitted to their noise. So a new example scores less for its class, by `optimism`, and its scores
+        vary more, by the share `excess`.
+        """
+        self._centres = moments.means @ weight.T + bias
+        self._centres.diagonal().sub_(optimism[: len(self._centres)])
+        covariance = weight @ unpack(moments.scatter, moments.width) @ weight.T / moments.counts.sum()
+        covariance = (covariance + covariance.T).double() / 2
+        # It is singular, and rounding can make it indefinite.
+        eigenvalues = torch.linalg.eigvalsh(covariance)
+        covariance.diagonal().add_(2 * (-eigenvalues[0]).clamp_min(0) + 1e-6 * eigenvalues[-1].abs() + 1e-12)
+        # A Cholesky factor is triangular, so new classes do not change the draws of the earlier ones.
+        draws = torch.randn(len(weight) + 1, SAMPLES, generator=torch.Generator().manual_seed(0))[: len(weight)]
+        # Most mistakes are made on untypical examples, so the draws follow Student's t with four degrees of freedom.
+        tails = torch.randn(4, SAMPLES, generator=torch.Generator().manual_seed(1)).square().sum(0).div(2).rsqrt()
+        self._noise = (1 + excess) * (torch.linalg.cholesky(covariance).float() @ (draws * tails)).T
+
+    def accuracy(self, inflation: float, offset: Tensor | None = None, among: int | None = None) -> Tensor:
+        """Each class's accuracy with the noise inflated, `offset` added to the scores, and only the first competing."""
+        centres = (self._centres if offset is None else self._centres + offset)[:, :among]
+        noise = inflation * self._noise[:, :among]
+        return torch.stack([((one + noise).argmax(1) == row).float().mean() for row, one in enumerate(centres)])
+
+    def inflation_for(self, accuracy: Tensor, weights: Tensor, offset: Tensor) -> float:
+        """The inflation at which the weighted mean accuracy is as measured."""
+        low, high = 0.5, 8.0
+        for _ in range(6):
+            middle = (low * high) ** 0.5
+            too_good = weights @ (self.accuracy(middle, offset) - accuracy) > 0
+            low, high = (middle, high) if too_good else (low, middle)
+        return float((low * high) ** 0.5)

@@ -1,0 +1,124 @@
+"""The gate's checks of a batch: do its labels mean anything, and do they mean what they did before?"""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from imm.evaluation.bounds import Gate
+from imm.evaluation.checks import Answers, Check, ClassRecord, listed
+
+# A check fails by chance for about one clean batch in 500.
+STANDARD_ERRORS = 2.9
+FALSE_ALARMS = 0.004
+LEAST_EXAMPLES = 5
+
+
+def check_signal(gate: Gate, candidate: Answers, untrained: Answers, known: int) -> Iterator[Check]:
+    """Any candidate beats a champion that lacks the classes, so ask whether the new ones can be told apart at all.
+
+    `untrained` are the answers of features that were not trained on the batch, so they cover all of its examples.
+    """
+    checks = [check for answers in (untrained, candidate) for check in _signal(gate, answers, known)]
+    return iter(sorted(checks, key=lambda check: not check.passed)[:1])
+
+
+def _signal(gate: Gate, candidate: Answers, known: int) -> Iterator[Check]:
+    present, counts = candidate.labels.unique(return_counts=True)
+    judged = (present >= known) & (counts >= LEAST_EXAMPLES)
+    present, counts = present[judged], counts[judged]
+    if len(present) < 2:
+        return
+    chance = 1 / len(present)
+    if math.sqrt(chance * (1 - chance) * float((1 / counts).sum())) / len(present) > gate.margin / 2:
+        return  # So few examples could fall short by bad luck.
+    guessed = present[candidate.logits[:, present].argmax(1)]
+    accuracy = sum(float((guessed[candidate.labels == one] == one).double().mean()) for one in present) / len(present)
+    advice = "The new classes' labels look like guessing. Check that they belong to their examples"
+    bound = min(chance + gate.margin, 1)
+    yield Check("accuracy among the new classes", accuracy, bound, accuracy >= bound, advice=advice)
+
+
+def check_classes_agree(champion: Answers, records: Mapping[str, ClassRecord]) -> Iterator[Check]:
+    """Fails for each known class on which the champion suddenly has under half of its usual accuracy."""
+    tallies, contradicted, shares = champion.tallies(), [], []
+    for name, (right, total) in tallies.items():
+        usual = records[name]
+        if right / total >= usual.accuracy / 2 or _chance_of_so_few(right, total, usual) > FALSE_ALARMS / len(tallies):
+            continue
+        own = champion.classes.index(name)
+        guesses = champion.logits[champion.labels == own].argmax(1)
+        rival = int(guesses[guesses != own].mode().values)
+        if not _still_ranks(champion, own, rival):
+            contradicted.append(f"'{name}' as '{champion.classes[rival]}'")
+            shares.append(right / total)
+    if tallies:
+        advice = f"The champion takes {listed(contradicted)}. Check these labels, and the inputs' units"
+        agreeing = 1 - len(contradicted) / len(tallies)
+        yield Check("known classes that agree with the champion", agreeing, 1, not contradicted, advice=advice)
+
+
+def has_dropped(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord]) -> Check:
+    """Fails if the champion does clearly worse on the batch than it usually does on those classes."""
+    tallies = champion.tallies()
+    total, accuracy = len(champion.labels), float(champion.right.mean())
+    evidence = sum(records[name].examples for name in tallies)
+    overall = (sum(records[name].accuracy * records[name].examples for name in tallies) + 1) / (evidence + 2)
+    usual = variance = 0.0
+    for name, (_, count) in tallies.items():
+        record = records[name]
+        expected = (record.accuracy * record.examples + 2 * overall) / (record.examples + 2)
+        usual += count * expected / total
+        # Both this batch and the record are samples.
+        spread = max(expected * (1 - expected), accuracy * (1 - accuracy))
+        variance += count * (spread + expected * (1 - expected) * count / (record.examples + 2)) / total**2
+    bound = max(usual - max(gate.max_forgetting, STANDARD_ERRORS * math.sqrt(variance)), 0)
+    losses = {name: count * records[name].accuracy - right for name, (right, count) in tallies.items()}
+    worst = [f"'{name}'" for name in sorted(losses, key=losses.__getitem__, reverse=True) if losses[name] > 1]
+    return Check("the champion's accuracy on the batch", accuracy, bound, accuracy >= bound, usual, listed(worst))
+
+
+def check_names(champion: Answers, candidate: Answers, known: int) -> Iterator[Check]:
+    """Holds a new class that the champion takes for one known class, and that the candidate cannot tell from it."""
+    for own in candidate.labels[candidate.labels >= known].unique().tolist():
+        guesses = champion.logits[champion.labels == own].argmax(1)
+        twin, logits = int(guesses.mode().values), candidate.logits[candidate.labels == own]
+        new, old = candidate.classes[own], candidate.classes[twin]
+        taken, confused = float((guesses == twin).double().mean()), (logits[:, twin] > logits[:, own]).double()
+        # Between two names for one class, the candidate can only guess.
+        error = 0.5 / math.sqrt(len(confused))
+        if _look_alike(new, old):
+            bound = max(0.5 - STANDARD_ERRORS * error, 0.15)
+        else:
+            bound = max(0.5 - 2 * error, 0.35) if len(confused) >= 15 else math.inf
+        if taken >= 0.5 and (share := float(confused.mean())) >= bound:
+            advice = f"The new class '{new}' matches the known class '{old}'"
+            yield Check(f"examples of '{new}' that fit '{old}' better", share, bound, False, advice=advice, held=True)
+
+
+def _look_alike(first: str, second: str) -> bool:
+    """Whether one could be a misspelling of the other. Names that differ in a number are a series."""
+    same_numbers = re.findall(r"\d+", first) == re.findall(r"\d+", second)
+    return same_numbers and difflib.SequenceMatcher(None, first.casefold(), second.casefold()).ratio() >= 0.75
+
+
+def _chance_of_so_few(right: int, total: int, usual: ClassRecord) -> float:
+    """The lower tail of the beta-binomial distribution, which allows for the record's own uncertainty."""
+    hits, misses = usual.accuracy * usual.examples + 1, (1 - usual.accuracy) * usual.examples + 1
+    few = torch.arange(right + 1, dtype=torch.float64)
+
+    def log_beta(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return first.lgamma() + second.lgamma() - (first + second).lgamma()
+
+    ways = -math.log(total + 1) - log_beta(few + 1, total - few + 1)
+    prior = log_beta(*torch.tensor([hits, misses], dtype=torch.float64))
+    return float((ways + log_beta(few + hits, total - few + misses) - prior).exp().sum())
+
+
+def _still_ranks(champion: Answers, own: int, rival: int) -> bool:
+    """Whether the champion still orders the two classes' examples rightly, so that only its threshold is off."""
+    lead = champion.logits[:, own] - champion.logits[:, rival]
+    owns, rivals = lead[champion.labels == own], lead[champion.labels == rival]
+    return len(rivals) >= 20 and float((owns[:, None] > rivals).double().mean()) > 0.65

@@ -1,0 +1,196 @@
+"""Gathering what the gate needs to know about a candidate, without changing it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from imm.data.examples import Examples
+from imm.evaluation.bounds import Gate
+from imm.evaluation.checks import Answers, Check, ClassRecord
+from imm.evaluation.estimate import Simulation
+from imm.evaluation.gate import Comparison, Estimate, Evidence, check_against_champion
+from imm.evaluation.labels import check_names, check_signal
+from imm.evaluation.reliability import reliability_of
+from imm.hardware import device_of, fast_products
+from imm.methods.auto.calibration import Calibration, aligned, fair_part
+from imm.methods.auto.head import SetHead
+from imm.methods.auto.sample import Reader, Sample
+from imm.methods.method import State
+from imm.methods.runner import TaskExamples
+from imm.models.classifier import NEVER, Novelty, part_of
+from imm.posterior import Posterior
+from imm.statistics.discriminant import Discriminant
+from imm.statistics.drift import Drift
+from imm.statistics.moments import Moments
+
+# A class's record counts as at most this many examples, so that it follows what is measured now.
+LONGEST_RECORD = 200
+MOST_CONFUSIONS = 20
+
+
+@dataclass(frozen=True)
+class Judgement:
+    checks: list[Check]
+    records: dict[str, ClassRecord]
+    """The candidate's: measured for the batch's classes, and for the others their record with the estimated change."""
+    before: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """How many of each known class's examples the champion got right before learning them, and of how many."""
+    confusions: list[tuple[str, str, int]] = field(default_factory=list)
+    calibration_error: float | None = None
+    drift: float | None = None
+    """The share of the batch that the champion finds unlike anything seen."""
+
+
+class _Model:
+    """A state's head, applied to features that have been read."""
+
+    def __init__(self, state: State, recipe: SetHead, reader: Reader) -> None:
+        self.state, self.recipe, self.reader = state, recipe, reader
+        self.moments = Moments.of(state.statistics["moments"]).to(device_of(reader.model))
+        self.calibration = Calibration.of(state.statistics["calibration"])
+        self.discriminant = Discriminant(self.moments, self.calibration.ridge, recipe.least_examples)
+        self.prior = recipe.offset(self.moments).cpu()
+        assert state.head is not None
+        self._novelty = part_of(state.head.readout, "novelty.")
+        self.served = self.discriminant.served.cpu()
+        # The stored rows spare a factorisation.
+        self.weight, self.bias = torch.zeros(len(self.served), self.moments.width), torch.full_like(self.prior, NEVER)
+        if self._novelty:
+            self.weight[self.served], self.bias[self.served] = self._novelty["weight"], self._novelty["bias"]
+        else:
+            self.weight, self.bias = (one.cpu() for one in self.discriminant.rows(self.calibration.spread))
+
+    def answers(self, sample: Sample, classes: tuple[str, ...], scores: Tensor | None = None) -> Answers:
+        """With all classes equally likely."""
+        scores = nn.functional.linear(sample.features.cpu(), self.weight, self.bias) if scores is None else scores.cpu()
+        own, trust = self.recipe.weights(self.calibration)
+        logits = own * scores + trust * aligned(sample.logits.cpu(), self.state.weights.classes, self.moments.classes)
+        return Answers(classes, logits.masked_fill(~self.served, NEVER), sample.labels.cpu())
+
+    def as_served(self, answers: Answers) -> Answers:
+        return Answers(answers.classes, answers.logits + self.prior, answers.labels)
+
+    def is_novel(self, sample: Sample) -> Tensor:
+        features = sample.features.cpu()
+        return Novelty(self._novelty)(features) > 1 if self._novelty else torch.zeros(len(features), dtype=torch.bool)
+
+    def simulation(self, moments: Moments) -> Simulation:
+        if self.recipe.network_only:
+            weight, *bias = (self.state.weights.mean[name].float() for name in self.state.weights.head[:2])
+            offset = bias[0] if bias and bias[0].ndim == 1 else torch.zeros(len(weight))
+            return Simulation(weight.flatten(1), offset, moments, torch.zeros(len(weight)), 0.0)
+        scale, sizes = Calibration(alone=self.calibration.alone).weights[0], self.moments.sizes.cpu().clamp_min(1)
+        bias = (scale * self.bias).masked_fill(~self.served, NEVER)
+        spread = self.calibration.spread
+        return Simulation(scale * self.weight, bias, moments, scale * spread / sizes, spread / float(sizes.sum()))
+
+
+@torch.no_grad()
+@fast_products()
+def judge(
+    gate: Gate,
+    recipe: SetHead,
+    network: nn.Module,
+    candidate: State,
+    champion: State,
+    records: Mapping[str, ClassRecord],
+    batch: TaskExamples,
+    holdout: tuple[tuple[str, ...], Examples] | None = None,
+) -> Judgement:
+    """`records` are the champion's, which has no tasks before the first batch. The network's weights are overwritten.
+
+    The candidate holds all of the batch. Each example is scored as if it had been left out, which is exact for the
+    discriminant; if the network was trained, only examples that it did not see are scored.
+    """
+    reader = Reader(network, candidate.statistics["features"], batch.classes, batch.train, batch.validation)
+    new = _Model(candidate, recipe, reader)
+    classes, whole = new.moments.classes, reader.sample(candidate.weights, new.moments.classes)
+    reads_network = bool(reader.layout.details["readings"] or recipe.weights(new.calibration)[1])
+    fair = fair_part(whole, new.moments, recipe.least_examples, "trained" not in candidate.own or not reads_network)
+    scores = new.discriminant.left_out(whole.features[fair], whole.labels[fair], new.calibration.spread)[0]
+    answers = new.answers(whole[fair], classes, scores)
+    measured = new.as_served(answers).tallies() if len(fair) else {}
+    old = _Model(champion, recipe, reader) if champion.tasks else None
+    known = len(old.served) if old else 0
+    rows, untrained = fair, answers
+    if reads_network and "trained" in candidate.own and len(classes) > known:
+        rows, untrained = _without_training(new, old, champion.weights)
+    checks = list(check_signal(gate, answers, untrained, known))
+    if old is None or not old.served.any():
+        return Judgement(checks, _blended({}, measured))
+
+    sample = reader.sample(champion.weights, classes)
+    before, novel = old.answers(sample, classes), old.is_novel(sample)
+    is_served = nn.functional.pad(old.served, (0, len(classes) - len(old.served)))[before.labels]
+    served = old.as_served(before[is_served])
+    estimates, records, carried = _estimated(old, new, records)
+    evidence = Evidence(
+        served,
+        records,
+        float(novel[is_served].double().mean().nan_to_num()),
+        Comparison(before[fair.cpu()], answers),
+        _on_holdout(old, new, *holdout) if holdout else None,
+        estimates,
+        candidate.own["drift"].details["carry_error"] if "drift" in candidate.own else None,
+    )
+    checks += [*check_names(before[rows.cpu()], untrained, known), *check_against_champion(gate, evidence)]
+    records, drift = _blended(carried, measured), float(novel.double().mean())
+    if not len(served.labels):
+        return Judgement(checks, records, drift=drift)
+    error = reliability_of(served.logits.softmax(1), served.labels).error
+    return Judgement(checks, records, served.tallies(), served.mistakes()[:MOST_CONFUSIONS], error, drift)
+
+
+def _without_training(new: _Model, old: _Model | None, weights: Posterior) -> tuple[Tensor, Answers]:
+    """The sample's rows that can be left out, and their answers from the features as they were before the batch."""
+    classes, discriminant = new.moments.classes, new.discriminant
+    sample = new.reader.sample(weights, classes)
+    if new.reader.layout.details["readings"]:
+        own = Moments.measure(classes, sample.features, sample.labels)
+        discriminant = replace(discriminant, moments=old.moments + own if old else own)
+    rows = fair_part(sample, discriminant.moments, discriminant.least_examples, unseen=True)
+    scores = discriminant.left_out(sample.features[rows], sample.labels[rows])[0]
+    return rows, Answers(classes, scores.cpu(), sample.labels[rows].cpu())
+
+
+def _estimated(
+    old: _Model, new: _Model, records: Mapping[str, ClassRecord]
+) -> tuple[dict[str, Estimate], dict[str, ClassRecord], dict[str, ClassRecord]]:
+    """The estimates for each served class, the champion's records for all of them, and those under the candidate."""
+    moments, known = old.moments.to(torch.device("cpu")), len(old.served)
+    carried = Drift.of(new.state.own["drift"])(moments) if "drift" in new.state.own else moments
+    before, after = old.simulation(moments), new.simulation(carried)
+    accuracy, examples = torch.tensor([records.get(name, (0.0, 0.0)) for name in moments.classes]).float().T
+    inflation = before.inflation_for(accuracy, examples, old.prior) if examples.any() else 1.0
+    usual, now = before.accuracy(inflation, old.prior), after.accuracy(inflation, new.prior)
+    table = torch.stack([before.accuracy(inflation), after.accuracy(inflation, among=known), after.accuracy(inflation)])
+    estimates, champions, candidates = {}, {}, {}
+    for row in old.served.nonzero().flatten().tolist():
+        name, size = moments.classes[row], float(moments.sizes[row])
+        estimates[name] = Estimate(*table[:, row].tolist(), size)
+        # A class that was never measured, as after an upgrade, starts from its estimate.
+        record = champions[name] = records.get(name) or ClassRecord(float(usual[row]), min(size / 4, 20))
+        moved = min(max(record.accuracy + float(now[row] - usual[row]), 0), 1)
+        candidates[name] = ClassRecord(moved, record.examples)
+    return estimates, champions, candidates
+
+
+def _blended(records: Mapping[str, ClassRecord], measured: Mapping[str, tuple[int, int]]) -> dict[str, ClassRecord]:
+    blended = dict(records)
+    for name, (right, total) in measured.items():
+        accuracy, examples = records.get(name, (0.0, 0.0))
+        examples = min(examples, max(LONGEST_RECORD - total, total / 2))
+        blended[name] = ClassRecord((accuracy * examples + right) / (examples + total), examples + total)
+    return blended
+
+
+def _on_holdout(old: _Model, new: _Model, names: tuple[str, ...], examples: Examples) -> Comparison | None:
+    served = {name for name, one in zip(old.moments.classes, old.served, strict=True) if one}
+    examples = examples.select(torch.tensor([name in served for name in names])[examples.labels].nonzero().flatten())
+    if not len(examples):
+        return None
+    reader = Reader(new.reader.model, new.reader.layout, names, examples, examples.select(torch.arange(0)))
+    classes = new.moments.classes
+    return Comparison(*(one.answers(reader.sample(one.state.weights, classes), classes) for one in (old, new)))

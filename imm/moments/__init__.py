@@ -1,1 +1,0 @@
-"""Class moments of the features, and the heads that follow from them."""

@@ -1,0 +1,94 @@
+"""Linear discriminant analysis (LDA) of class moments, with exact leave-one-out scores."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from imm.data.stores import sha256
+from imm.models.classifier import NEVER
+from imm.statistics.moments import Moments
+from imm.statistics.symmetric import unpack
+
+_latest: dict[str, Tensor] = {}
+
+
+@dataclass(frozen=True)
+class Discriminant:
+    """Each class is a Gaussian, and all share one covariance. Scores are log-likelihoods, up to a constant."""
+
+    moments: Moments
+    ridge: float
+    """The share of the mean variance that is added to the covariance's diagonal."""
+    least_examples: int = 1
+    """A class with fewer is not served."""
+
+    @cached_property
+    def served(self) -> Tensor:
+        return self.moments.sizes > self.least_examples - 0.5
+
+    @cached_property
+    def centre(self) -> Tensor:
+        return self.served.to(self.moments.means) @ self.moments.means / self.served.sum().clamp_min(1)
+
+    @cached_property
+    def factor(self) -> Tensor:
+        """The covariance's Cholesky factor. Several steps in a row need the same one, so the latest is kept."""
+        moments = self.moments
+        key = sha256(f"{self.ridge} {moments.means.device}", moments.counts, moments.means, moments.scatter)
+        if (factor := _latest.get(key)) is None:
+            covariance = unpack(moments.scatter, moments.width).div_(moments.counts.sum())
+            # With one example a class there is no spread within classes, and the means set the scale.
+            between = moments.means[moments.counts > 0].var(0, correction=0).mean()
+            variance = torch.maximum(covariance.diagonal().mean(), 1e-2 * between).clamp_min(1e-12)
+            covariance.diagonal().add_(self.ridge * variance)
+            factor = torch.linalg.cholesky(covariance.T)  # Its transpose is itself, and LAPACK wants that layout.
+            _latest.clear()
+            _latest[key] = factor
+        return factor
+
+    def rows(self, spread: float) -> tuple[Tensor, Tensor]:
+        """The weight and bias that give the scores. `spread` is as `left_out` measures it."""
+        means = (self.moments.means - self.centre) * self.served[:, None]
+        whitened = self._whitened(means)
+        weight = torch.linalg.solve_triangular(self.factor, whitened, upper=False, left=False)
+        bias = self._allowance(spread, self.moments.sizes) - whitened.square().sum(1) / 2 - weight @ self.centre
+        return weight, bias.masked_fill(~self.served, NEVER)
+
+    def left_out(self, features: Tensor, labels: Tensor, spread: float | None = None) -> tuple[Tensor, float]:
+        """The scores that each example would get from moments without it, and the `spread`.
+
+        The examples must be in the moments, and their classes must have others. Taking one out changes the covariance
+        by a matrix of rank one, so the Sherman-Morrison formula gives its distances without another factorisation.
+        The spread is an example's mean squared distance from its class.
+        """
+        moments, total = self.moments, self.moments.counts.sum()
+        points = self._whitened(features - self.centre)
+        # The last mean is the centre, whose distance is the constant that scores leave out.
+        means = torch.nn.functional.pad(self._whitened(moments.means - self.centre), (0, 0, 0, 1))
+        own = points - means[labels]
+        inflation = (moments.counts / (moments.counts - 1).clamp_min(1e-3))[labels, None]
+        length = own.square().sum(1, keepdim=True)
+        slack = (1 - inflation * length / total).clamp_min(1e-5)
+        along = (own * points).sum(1, keepdim=True) - own @ means.T
+        norms = points.square().sum(1, keepdim=True)
+        distances = means.square().sum(1) - 2 * points @ means.T + inflation * along.square() / (total * slack)
+        own_distance = inflation.square() * length / slack
+        distances = distances.scatter(1, labels[:, None], own_distance - norms)
+        spread = float((own_distance / inflation).mean()) if spread is None else spread
+        sizes = moments.sizes - torch.nn.functional.one_hot(labels, len(moments.classes))
+        scores = (distances[:, -1:] - distances[:, :-1]) / 2 + self._allowance(spread, sizes)
+        return scores.masked_fill(~self.served, NEVER), spread
+
+    def _whitened(self, rows: Tensor) -> Tensor:
+        whitened: Tensor = torch.linalg.solve_triangular(self.factor, rows.T, upper=False).T
+        return whitened
+
+    @staticmethod
+    def _allowance(spread: float, sizes: Tensor) -> Tensor:
+        """The mean of few examples is noisy, and so lies further from everything. This makes up for it.
+
+        One example is added to each size, so that the allowance of a class with one or two stays moderate.
+        """
+        return spread / (2 * (sizes.clamp_min(0) + 1))
