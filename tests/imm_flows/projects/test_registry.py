@@ -245,7 +245,7 @@ def test_a_re_merge_is_a_version_whose_lineage_lacks_what_it_left_out(client, cl
 def test_another_inbox_is_refused_unless_it_has_moved(client, cli, write_table):
     Path("other").mkdir()
     Path("other.yaml").write_text(f"{SETTINGS}inbox: other")
-    write_table("other/1.csv", "xy")
+    write_table("other/1.csv", "ab", seed=7)
     for command in ("update", "status", "rollback"):
         with pytest.raises(ImmError, match="is fed from .*inbox.*--inbox-moved"):
             cli(command, "other.yaml")

@@ -72,7 +72,7 @@ def test_bad_and_shuffled_batches_fail_once_and_leave_no_trace(write_project, wr
         rows = pd.read_csv(write_table(f"inbox/{name}", classes, count=100, seed=3))
         rows.assign(label=np.random.default_rng(0).permutation(rows["label"])).to_csv(f"inbox/{name}", index=False)
     write_table("inbox/1.csv", "ab")
-    (tmp_path / "inbox/4.csv").write_text("x0,x1,x2,x3,x4,x5,label\n1,2,3,4,5,6,a\n1,2,,4,5,6,b\n")
+    (tmp_path / "inbox/4.csv").write_text("x0,x1,x2,x3,x4,x5,label\n1,2,3,4,5,6,a\n1,2,3,4,5,6,\n")
     pd.read_csv("inbox/1.csv").assign(x0=1e36).to_csv("inbox/4b.csv", index=False)
     write_table("inbox/5.csv", "ef")
     with pytest.raises(ImmError, match="4.csv, row 3") as caught:
