@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,21 +29,22 @@ class LabelledBatch:
         # A known class keeps its spelling. Single letters are spared, since A and a may well be two classes.
         renamed = {folded(old) if len(old) > 1 else old: new for old, new in (rename or {}).items()}
         spelling = {folded(name): name for name in known if len(name) > 1}
-        names, tables = [], []
+        names: list[str] = []
+        tables = []
         for number, part in enumerate(self.parts):
             hashes = part.items.hashes()
             for name, rows in part.rows.items():
                 salt = pd.util.hash_array(np.array([folded(name) if len(name) > 1 else name], object))
-                content = pd.util.hash_array(hashes[rows.numpy()] ^ salt)
+                labelled = pd.util.hash_array(hashes[rows.numpy()] ^ salt)
                 tables.append(
-                    pd.DataFrame({"content": content, "part": number, "row": rows.numpy(), "name": len(names)})
+                    pd.DataFrame({"content": labelled, "part": number, "row": rows.numpy(), "name": len(names)})
                 )
                 name = renamed.get(name, renamed.get(folded(name), name) if len(name) > 1 else name)
                 names.append(spelling.get(folded(name), name))
         refuse_respellings(natural_order(names))
         table = pd.concat(tables, ignore_index=True).sort_values("content", kind="stable", ignore_index=True)
         # Equal rows are numbered, so that a later export with one more copy brings one new example.
-        content = table["content"].to_numpy() + table.groupby("content").cumcount().to_numpy(np.uint64)
+        content: NDArray[Any] = table["content"].to_numpy() + table.groupby("content").cumcount().to_numpy(np.uint64)
         # Where most rows have a twin, a row seen before is likely new all the same. Only a whole batch can repeat.
         self.rows_often_coincide = bool(table["content"].duplicated(keep=False).mean() > 0.5)
         if self.rows_often_coincide:
@@ -85,7 +87,7 @@ class Cut:
         """`options.preprocessing` grown by the training rows, or else one fitted to them."""
         train = self.table[~self.table["held"]]
         first = train[train["part"] == train["part"].min()]
-        items, rows = self.batch.parts[first["part"].iloc[0]].items, _tensor(first["row"])
+        items, rows = self.batch.parts[int(first["part"].iloc[0])].items, _tensor(first["row"])
         return items.extend(rows, options.preprocessing) if options.preprocessing else items.fit(rows, options)
 
     def notes(self, preprocessing: Preprocessing, before: Preprocessing | None) -> list[str]:

@@ -72,7 +72,7 @@ def _make(reference: str) -> Mapping[str, Any]:
             f"{reference} must return a Dataset with a length, (train, test), (train, validation, test), "
             "or a dict with those keys."
         )
-    return made
+    return dict(made)
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,9 @@ def text_classifier(
     **changes: Any,
 ) -> TextClassifier:
     """`input_shape` is that of the other columns. With a stored `config` and no weights, nothing is downloaded."""
+    stored = {**(config or encoder_config(name)), **changes}
     with fetching(name) as transformers:
-        settings = transformers.AutoConfig.for_model(**{**(config or encoder_config(name)), **changes})
+        settings = transformers.AutoConfig.for_model(**stored)
         options = {"dtype": torch.float32, "trust_remote_code": False}
         if pretrained:
             model = transformers.AutoModel.from_pretrained(name, config=settings, **options)

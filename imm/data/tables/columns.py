@@ -122,7 +122,7 @@ class Column:
 
 def _part_of(days: Values, part: str) -> Values:
     if part == "weekday":
-        return (np.floor(days) + 3) % 7  # 1970 began on a Thursday
+        return np.asarray((np.floor(days) + 3) % 7)  # 1970 began on a Thursday
     if part == "hour":
         return days % 1 * 24
     if part == "month":

@@ -39,7 +39,7 @@ def read_delimited(data: bytes, expected: Sequence[str], where: object) -> pd.Da
     top = tops[separator]
     width = max(map(len, top)) + 1
     names = top[header] + [""] * (width - len(top[header]))
-    read: Callable[..., pd.DataFrame] = partial(
+    read: Callable[..., Any] = partial(
         pd.read_csv,
         sep=separator,
         names=range(width),
@@ -52,7 +52,7 @@ def read_delimited(data: bytes, expected: Sequence[str], where: object) -> pd.Da
     )
     label = next((place for place, name in enumerate(names) if folded(name) == folded(expected[0])), width - 1)
     try:
-        frame = read(io.BytesIO(data), dtype={label: str})  # so that 01 is not 1
+        frame: pd.DataFrame = read(io.BytesIO(data), dtype={label: str})  # so that 01 is not 1
     except pd.errors.ParserError as error:
         raise ImmError(f"{where} has an unclosed quote or a row that is too long: {str(error).strip()}") from error
     if decimal_mark(frame) == ",":

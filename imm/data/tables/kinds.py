@@ -58,10 +58,12 @@ def _kind(name: str, column: pd.Series) -> str:
     an_id = "id" if enough else "undecided"
     if _ID_NAME.search(name):
         return an_id if unique else "category"
-    if _CODE_NAME.search(name):
+    if _CODE_NAME.search(name) or (isinstance(column.dtype, pd.CategoricalDtype) and numbers == 1):
         return "id" if unique and enough else "category"
     if numbers > 0.9 and (numbers == 1 or distinct > 20):  # a few values such as 1, 2, 3 and 4+ are categories
         return an_id if unique and _counts_rows(name, cells) else "number"
+    if numbers > 0.5 and distinct > 20 and sample.str.fullmatch(r"-?\d+[.,]\d+").mean() > 0.5:
+        return "number"  # as categories, measurements would be lost unnoticed, so the words among them are refused
     if len(cells) < len(column) / 5:  # a few remarks are no reason to give a table a text encoder
         return "category"
     wordy = _TEXT_NAME.search(folded(name)) or (_words(sample) >= 4 and not _PERSON_NAME.fullmatch(folded(name)))

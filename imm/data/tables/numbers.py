@@ -62,7 +62,7 @@ class NumberCode:
         return not self.is_settled and enough and varies(values)
 
     def reaches(self, values: Values) -> np.ndarray:
-        return np.abs(values - self.centre) <= _TAILS[-1] * self.scale
+        return np.asarray(np.abs(values - self.centre) <= _TAILS[-1] * self.scale)
 
     def position(self, values: Values | float) -> Values:
         """How many bins lie below each value, with a fraction for the bin that it is in."""

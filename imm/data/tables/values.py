@@ -11,10 +11,10 @@ from imm.errors import ImmError
 
 Values = NDArray[np.float64]
 
-MISSING_MARKS = ("", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "(null)", "\\n")
-MISSING_MARKS += ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
+_NULLS = ("", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "(null)", "\\n")
+MISSING_MARKS = (*_NULLS, "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 _BLANKS = (*MISSING_MARKS, "na", "none")
-_NO_VALUE = ("?", "-", "--", "–", "—", ".", "missing", "unknown", "n.a.")
+_NO_VALUE = ("?", "-", "--", "–", "—", ".", "missing", "unknown", "n.a.", "0000-00-00")
 _DECORATION = "[$€£¥₹%'’ \u00a0\u202f\u2009]|^(?:usd|eur|gbp|chf)|(?:usd|eur|gbp|chf)$"
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:X\d{2,3})*X\d{3}"
 _EITHER_MARK = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
@@ -34,7 +34,10 @@ class Parsed(NamedTuple):
 
 def text_of(column: pd.Series) -> pd.Series:
     """The cells as stripped text, with NA for blanks and for marks such as NULL."""
-    text = column.astype("string").str.strip()
+    try:
+        text = column.astype("string").str.strip()
+    except UnicodeDecodeError as error:
+        raise ImmError(f"Column {column.name!r} holds bytes that are not text. Leave it out of the table.") from error
     return text.mask(text.str.lower().isin(_BLANKS))
 
 
@@ -110,7 +113,7 @@ def checked(parsed: Parsed, column: pd.Series, kind: str, where: object) -> Valu
         advice = " Write numbers with one kind of decimal mark and no thousands separator." * (kind == "number")
         raise ImmError(
             f"{where}, row {column.index[parsed.bad].min()}, column {column.name!r}: the value is not a {kind}."
-            f"{advice} Correct it, or say under `columns` what the column holds."
+            f"{advice} Correct it, or leave it blank. Before a column is first learnt, `columns` can say what it holds."
         )
     return parsed.values
 

@@ -55,12 +55,15 @@ def test_what_columns_are_taken_for():
         rooms=["1", "2", "3"] * 65 + ["4+"] * 5,
         note=[f"the parcel came {row} days late" for row in range(200)],
         blank=None,
+        weight=[f"{row}.5" for row in range(160)] + ["tbc"] * 40,
+        floor=pd.Categorical([1, 2] * 100),
         zip=random.integers(10_000, 10_020, 200),
         Name=[f"Dr Jo van Berg {row}" for row in range(200)],
         subject=[f"order {row}" for row in range(200)],
         remark=["call back about the bill"] + [None] * 199,
     )
-    kinds = "number category date number id id category number category text undecided category id text category"
+    kinds = "number category date number id id category number category text undecided "
+    kinds += "number category category id text category"
     assert list(kinds_of(frame).values()) == kinds.split()
 
 
@@ -166,6 +169,11 @@ def test_numbers_as_people_write_them(cells):
 )
 def test_dates_as_people_write_them(cells):
     assert parse_dates(pd.Series(cells), None, "").values.tolist() == [31, 12.5]
+
+
+def test_a_column_of_raw_bytes_is_named():
+    with pytest.raises(ImmError, match="'blob' holds bytes"):
+        TableEncoding.fit(pd.DataFrame({"blob": [b"\xff"]}))
 
 
 def test_the_order_of_day_and_month_is_never_guessed():
