@@ -47,7 +47,8 @@ class Fisher(Statistic):
     """The classes that the softmax covers, if not those that the task is trained with."""
 
     def measure(self, lesson: Lesson, *inputs: Posterior) -> Posterior:
-        outputs = [lesson.classes.index(name) for name in self.softmax] or next(iter(lesson.softmaxes), None)
+        trained = lesson.softmaxes[0] if lesson.softmaxes else None
+        outputs = [lesson.classes.index(name) for name in self.softmax] or trained
         affordable = "exact" if len(outputs or lesson.classes) <= self.most_exact else "sampled"
         lesson.notes["estimator"] = estimator = affordable if self.estimator == "auto" else self.estimator
         fisher = estimate_fisher(

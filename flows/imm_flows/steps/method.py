@@ -82,7 +82,7 @@ class Measure(RecipeStep):
         return _recorded(work, result, notes)
 
 
-class Derive(RecipeStep, Derived):  # type: ignore[misc]
+class Derive(RecipeStep, Derived):
     derivation: StoredRecipe
 
     def code(self) -> tuple[str, ...]:

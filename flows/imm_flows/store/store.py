@@ -208,7 +208,7 @@ class Store:
             self.client.log_artifact(run.info.run_id, str(path), name.rpartition("/")[0] or None)
             target = Path(self._downloads.name, run.info.run_id, name)
         target.parent.mkdir(parents=True, exist_ok=True)
-        self._verified[run.info.run_id, name] = shutil.move(path, target)
+        self._verified[run.info.run_id, name] = Path(shutil.move(path, target))
 
     def check(self, run: Run) -> None:
         """Raise unless each of the run's artifacts matches its digest. Tensors that were dropped are no loss."""
