@@ -41,7 +41,7 @@ def test_merges_verify_and_merge_again_without_data_or_keys(write_study, tmp_pat
     with Store() as store:
         first, second = (open_posterior(store, one).mean for one in stored_result(store, run_id).posteriors)
     merged = load_file("merged.safetensors")
-    mlp([6], 4, [16]).load_state_dict(merged)
+    mlp(merged["hidden1.weight"].shape[1:], 4, [16]).load_state_dict(merged)
     torch.testing.assert_close(
         merged["hidden1.weight"], 0.25 * first["hidden1.weight"] + 0.75 * second["hidden1.weight"]
     )

@@ -14,7 +14,7 @@ def appended(text):
     [
         ("training/loop.py", appended('# a comment\n"""and a docstring"""\n'), False),
         ("**/*.py", lambda source: source.replace('ImmError(f"', 'ImmError(f"Sorry. '), False),
-        ("data/**/cells.py", appended("X = 1\n"), False),
+        ("data/tables/delimited.py", appended("X = 1\n"), False),
         ("methods/pathnet.py", appended("X = 1\n"), False),
         ("merging/mode.py", appended("X = 1\n"), False),
         ("methods/paper.py", appended("X = 1\n"), True),
