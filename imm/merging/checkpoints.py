@@ -68,9 +68,7 @@ def _merge_files(
         return {names.get(short, name): tensors[name] for short, name in unwrapped(tensors).items()}
 
     posteriors = [
-        replace(
-            one, **{group: as_the_last(getattr(one, group)) for group in ("mean", "fisher", "covariances")}, tied={}
-        )
+        Posterior(as_the_last(one.mean), as_the_last(one.fisher), as_the_last(one.covariances), count=one.count)
         for one in _measured(paths, [Posterior(state) for state in states], method)
     ]
     for down in adapter_pairs(states[-1]):

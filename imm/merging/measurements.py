@@ -48,7 +48,9 @@ def measure_folder(folder: Path, texts: Sequence[str], estimator: str, device: t
     longest = min(
         tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", MOST_TOKENS), MOST_TOKENS
     )
-    encoded = [dict(tokenizer(text, truncation=True, max_length=longest, return_tensors="pt")) for text in texts]
+    # A model branches on an attention mask, which would keep the Fisher to one example at a time.
+    options = {"truncation": True, "max_length": longest, "return_tensors": "pt", "return_attention_mask": False}
+    encoded = [dict(tokenizer(text, **options)) for text in texts]
 
     def length(one: dict[str, Tensor]) -> int:
         return one["input_ids"].shape[1]

@@ -34,8 +34,8 @@ def load_checkpoint(model: nn.Module, head: Sequence[str], path: Path) -> None:
         raise ImmError(f"'{name}' has shape {list(state[name].shape)} in {path} and {sizes[name]} in the model.")
     missing, extra = load_state(model, state, strict=False)
     # Older versions of a library often stored a buffer that newer ones compute.
-    if extra := set(extra) - dict(model.named_buffers()).keys():
-        raise ImmError(f"Checkpoint {path} holds '{min(extra)}', which the model does not have.")
+    if unknown := set(extra) - dict(model.named_buffers()).keys():
+        raise ImmError(f"Checkpoint {path} holds '{min(unknown)}', which the model does not have.")
     loaded = {id(tensor) for name, tensor in wanted.items() if name in state}
     for name in missing:
         if name not in head and id(wanted[name]) not in loaded and not name.endswith("num_batches_tracked"):

@@ -28,7 +28,7 @@ class LastLayers(TorchFunctionMode):
         super().__init__()
         self.called: list[str] = []
         self._model, self._stack = model, ExitStack()
-        self._sources = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._sources = WeakIdKeyDictionary()
 
     def __enter__(self) -> "LastLayers":
         self._stack.enter_context(eagerly(self._model))

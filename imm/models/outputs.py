@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from imm.data.stores import Inputs as Inputs
 from imm.errors import ImmError
-
-Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
 
 
 def output_of(model: Callable[..., Any], inputs: Inputs) -> Any:

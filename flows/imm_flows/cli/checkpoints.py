@@ -10,11 +10,12 @@ from imm.errors import ImmError
 
 
 def _options(context: click.Context, parameter: click.Parameter, settings: Sequence[str]) -> dict[str, Any]:
-    import yaml
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
-        return {key: yaml.safe_load(value) for key, value in (setting.split("=", 1) for setting in settings)}
-    except (ValueError, yaml.YAMLError):
+        return {key: YAML(typ="safe").load(value) for key, value in (setting.split("=", 1) for setting in settings)}
+    except (ValueError, YAMLError):
         raise click.BadParameter("expected KEY=VALUE, such as hidden=[64,64]") from None
 
 

@@ -146,6 +146,8 @@ class _Accumulator:
         """Measure what one example holds for backward, and fit as many as the budget allows."""
         activations = activation_bytes(self.model, example) + sum(t.nbytes for t in tree_leaves(example))
         tracer = Tracer(self.model)
+        # Texts come in many lengths, and a strategy that failed on one would fail on each.
+        tracer.strategy = max((plan.tracer.strategy for plan in self.plans.values()), default=tracer.strategy)
         with self.autocast:
             logits, sites = tracer(example, 1)
         gradients = logits.nbytes + sum(site.nbytes for site in sites)
