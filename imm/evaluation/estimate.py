@@ -12,11 +12,10 @@ SAMPLES = 400
 class Simulation:
     """A linear head's scores for random samples of each class. The same draws serve every head that is compared."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, moments: Moments, optimism: Tensor, excess: float) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, moments: Moments, optimism: Tensor) -> None:
         """The moments' classes are the head's first.
 
-        The head was fitted to their noise. So a new example scores less for its class, by `optimism`, and its scores
-        vary more, by the share `excess`.
+        The head was fitted to their noise, so a new example scores less for its own class, by `optimism`.
         """
         self._centres = moments.means @ weight.T + bias
         self._centres.diagonal().sub_(optimism[: len(self._centres)])
@@ -29,7 +28,17 @@ class Simulation:
         draws = torch.randn(len(weight) + 1, SAMPLES, generator=torch.Generator().manual_seed(0))[: len(weight)]
         # Most mistakes are made on untypical examples, so the draws follow Student's t with four degrees of freedom.
         tails = torch.randn(4, SAMPLES, generator=torch.Generator().manual_seed(1)).square().sum(0).div(2).rsqrt()
-        self._noise = (1 + excess) * (torch.linalg.cholesky(covariance).float() @ (draws * tails)).T
+        self._noise = (torch.linalg.cholesky(covariance).float() @ (draws * tails)).T
+
+    def match_noise(self, scores: Tensor, labels: Tensor, columns: Tensor) -> None:
+        """Make these columns vary within classes as much as they do for real examples that the head has not learnt.
+
+        The stored moments understate that, the more so the fewer examples they rest on.
+        """
+        members = torch.nn.functional.one_hot(labels.unique(return_inverse=True)[1]).float()
+        means = members.T @ scores / members.sum(0)[:, None]
+        measured = (scores - members @ means)[:, columns].var(1).sum() / (len(labels) - members.shape[1])
+        self._noise *= (measured / self._noise[:, columns].var(1).mean().clamp_min(1e-20)).sqrt()
 
     def accuracy(self, inflation: float, offset: Tensor | None = None, among: int | None = None) -> Tensor:
         """Each class's accuracy with the noise inflated, `offset` added to the scores, and only the first competing."""
@@ -39,8 +48,8 @@ class Simulation:
 
     def inflation_for(self, accuracy: Tensor, weights: Tensor, offset: Tensor) -> float:
         """The inflation at which the weighted mean accuracy is as measured."""
-        low, high = 0.5, 8.0
-        for _ in range(6):
+        low, high = 0.25, 8.0
+        for _ in range(7):
             middle = (low * high) ** 0.5
             too_good = weights @ (self.accuracy(middle, offset) - accuracy) > 0
             low, high = (middle, high) if too_good else (low, middle)

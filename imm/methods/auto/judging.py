@@ -28,6 +28,7 @@ from imm.statistics.moments import Moments
 # A class's record counts as at most this many examples, so that it follows what is measured now.
 LONGEST_RECORD = 200
 MOST_CONFUSIONS = 20
+LEAST_FOR_NOISE = 5
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,12 @@ class _Model:
         else:
             self.weight, self.bias = (one.cpu() for one in self.discriminant.rows(self.calibration.spread))
 
+    def scores(self, sample: Sample) -> Tensor:
+        return nn.functional.linear(sample.features.cpu(), self.weight, self.bias)
+
     def answers(self, sample: Sample, classes: tuple[str, ...], scores: Tensor | None = None) -> Answers:
         """With all classes equally likely."""
-        scores = nn.functional.linear(sample.features.cpu(), self.weight, self.bias) if scores is None else scores.cpu()
+        scores = self.scores(sample) if scores is None else scores.cpu()
         own, trust = self.recipe.weights(self.calibration)
         logits = own * scores + trust * aligned(sample.logits.cpu(), self.state.weights.classes, self.moments.classes)
         return Answers(classes, logits.masked_fill(~self.served, NEVER), sample.labels.cpu())
@@ -76,15 +80,18 @@ class _Model:
         features = sample.features.cpu()
         return Novelty(self._novelty)(features) > 1 if self._novelty else torch.zeros(len(features), dtype=torch.bool)
 
-    def simulation(self, moments: Moments) -> Simulation:
+    def simulation(self, moments: Moments, scores: Tensor, labels: Tensor, columns: Tensor) -> Simulation:
+        """`scores` are the discriminant's, for examples that it has not learnt."""
         if self.recipe.network_only:
             weight, *bias = (self.state.weights.mean[name].float() for name in self.state.weights.head[:2])
             offset = bias[0] if bias and bias[0].ndim == 1 else torch.zeros(len(weight))
-            return Simulation(weight.flatten(1), offset, moments, torch.zeros(len(weight)), 0.0)
+            return Simulation(weight.flatten(1), offset, moments, torch.zeros(len(weight)))
         scale, sizes = Calibration(alone=self.calibration.alone).weights[0], self.moments.sizes.cpu().clamp_min(1)
         bias = (scale * self.bias).masked_fill(~self.served, NEVER)
-        spread = self.calibration.spread
-        return Simulation(scale * self.weight, bias, moments, scale * spread / sizes, spread / float(sizes.sum()))
+        simulation = Simulation(scale * self.weight, bias, moments, scale * self.calibration.spread / sizes)
+        if len(labels) >= len(labels.unique()) + LEAST_FOR_NOISE and len(columns) > 1:
+            simulation.match_noise(scale * scores.cpu(), labels.cpu(), columns)
+        return simulation
 
 
 @torch.no_grad()
@@ -125,7 +132,13 @@ def judge(
     before, novel = old.answers(sample, classes), old.is_novel(sample)
     is_served = nn.functional.pad(old.served, (0, len(classes) - len(old.served)))[before.labels]
     served = old.as_served(before[is_served])
-    estimates, records, carried = _estimated(old, new, records)
+    moments, columns = old.moments.to(torch.device("cpu")), old.served.nonzero().flatten()
+    moved = Drift.of(candidate.own["drift"])(moments) if "drift" in candidate.own else moments
+    simulations = (
+        old.simulation(moments, old.scores(sample[fair]), answers.labels, columns),
+        new.simulation(moved, scores, answers.labels, columns),
+    )
+    estimates, records, carried = _estimated(old, new, *simulations, records)
     evidence = Evidence(
         served,
         records,
@@ -156,12 +169,10 @@ def _without_training(new: _Model, old: _Model | None, weights: Posterior) -> tu
 
 
 def _estimated(
-    old: _Model, new: _Model, records: Mapping[str, ClassRecord]
+    old: _Model, new: _Model, before: Simulation, after: Simulation, records: Mapping[str, ClassRecord]
 ) -> tuple[dict[str, Estimate], dict[str, ClassRecord], dict[str, ClassRecord]]:
     """The estimates for each served class, the champion's records for all of them, and those under the candidate."""
-    moments, known = old.moments.to(torch.device("cpu")), len(old.served)
-    carried = Drift.of(new.state.own["drift"])(moments) if "drift" in new.state.own else moments
-    before, after = old.simulation(moments), new.simulation(carried)
+    moments, known = old.moments, len(old.served)
     accuracy, examples = torch.tensor([records.get(name, (0.0, 0.0)) for name in moments.classes]).float().T
     inflation = before.inflation_for(accuracy, examples, old.prior) if examples.any() else 1.0
     usual, now = before.accuracy(inflation, old.prior), after.accuracy(inflation, new.prior)
