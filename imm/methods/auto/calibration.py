@@ -26,7 +26,7 @@ class Calibration:
     """How much evidence there was when the ridge was last chosen."""
     spread: float = 0.0
     """See `Discriminant.left_out`."""
-    alone: Mixture | None = None
+    alone: float = 0.1
     """The weight of the discriminant's scores by themselves."""
     together: Mixture | None = None
     """The weights of those scores and of the network's logits in their sum."""
@@ -35,19 +35,19 @@ class Calibration:
     novelty: tuple[tuple[float, ...], ...] = ()
     """The centre and spread of each of `novelty_signs`."""
     examples: float = 0.0
-    """How many examples `spread` and `novelty` rest on."""
+    """How many examples `spread`, `alone` and `novelty` rest on."""
 
     @classmethod
     def of(cls, posterior: Posterior) -> "Calibration":
         fields = {name: posterior.details[name] for name in cls.__dataclass_fields__ if name in posterior.details}
-        return cls(**fields | {name: Mixture(**fields[name]) for name in ("alone", "together") if fields.get(name)})
+        return cls(**fields | ({"together": Mixture(**fields["together"])} if fields.get("together") else {}))
 
     @property
     def weights(self) -> tuple[float, float]:
         """Of the discriminant's scores and the network's logits."""
         if self.trusted and self.together:
             return self.together.weights[0], self.together.weights[1]
-        return self.alone.weights[0] if self.alone else 0.1, 0.0
+        return self.alone, 0.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Calibrate(Measurement):
     moved: bool = False
     """Whether the weights were trained on this task, so that only its held-out examples are a fair test of them."""
     least_examples: int = 1
-    memory: float = 0.7
+    memory: float = 0.5
     """The share of their weight that earlier tasks' examples keep."""
     growth: float = 1.3
     """The ridge is chosen again each time that the evidence has grown by this factor."""
@@ -114,12 +114,10 @@ class Calibrate(Measurement):
                     break
             now = replace(now, ridge=ridge, searched_at=evidence)
         # Another ridge gives scores on another scale, so what was learnt about the old scale hardly counts.
-        memory = self.memory if now.ridge == before.ridge else 0.01
-        alone = (before.alone.faded(memory) if before.alone else Mixture.unknown(scores)).fitted(
-            scores[None], log_prior, labels
-        )
-        examples = memory * before.examples + len(sample)
+        examples = (self.memory if now.ridge == before.ridge else 0.05) * before.examples + len(sample)
         share = len(sample) / examples
+        (fitted,) = Mixture.unknown(scores).fitted(scores[None], log_prior, labels).weights
+        alone = before.alone ** (1 - share) * fitted**share
         novelty = _novelty(sample, scores, moments)
         if before.novelty:
             novelty = torch.tensor(before.novelty).lerp(novelty, share)
@@ -131,9 +129,9 @@ class Calibrate(Measurement):
         logits = aligned(sample.logits, weights.classes, moments.classes)
         terms, labels = torch.stack([scores, logits])[:, fair], labels[fair]
         keeps = before.together and now.ridge == before.ridge
-        belief = before.together.faded(self.memory) if keeps and before.together else alone.with_second_term()
+        belief = before.together.faded(self.memory**0.5) if keeps and before.together else Mixture.starting_from(alone)
         together = belief.fitted(terms, log_prior, labels)
-        right = [(one.logits(terms[: len(one.weights)], log_prior).argmax(1) == labels) for one in (together, alone)]
+        right = [one.logits(terms, log_prior).argmax(1) == labels for one in (together, Mixture.starting_from(alone))]
         leads = bool(right[0].sum() - right[1].sum() > self.least_lead * len(labels))
         return replace(now, together=together, trusted=leads or not weights.details.get("shifted"))
 

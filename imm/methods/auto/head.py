@@ -39,7 +39,7 @@ class SetHead(Derivation):
         own, trust = self.weights(calibration)
         if len(set(outputs)) < len(outputs) and not self.network_only:
             # The network still tells joined classes apart, so no output of its stands for them.
-            own, trust = Calibration(alone=calibration.alone).weights
+            own, trust = calibration.alone, 0.0
         head = {
             "weight": own * weight,
             "bias": (own * bias + self.offset(moments)).masked_fill(~served, NEVER),

@@ -86,7 +86,7 @@ class _Model:
             weight, *bias = (self.state.weights.mean[name].float() for name in self.state.weights.head[:2])
             offset = bias[0] if bias and bias[0].ndim == 1 else torch.zeros(len(weight))
             return Simulation(weight.flatten(1), offset, moments, torch.zeros(len(weight)))
-        scale, sizes = Calibration(alone=self.calibration.alone).weights[0], self.moments.sizes.cpu().clamp_min(1)
+        scale, sizes = self.calibration.alone, self.moments.sizes.cpu().clamp_min(1)
         bias = (scale * self.bias).masked_fill(~self.served, NEVER)
         simulation = Simulation(scale * self.weight, bias, moments, scale * self.calibration.spread / sizes)
         if len(labels) >= len(labels.unique()) + LEAST_FOR_NOISE and len(columns) > 1:

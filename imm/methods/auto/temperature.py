@@ -7,6 +7,8 @@ from torch import Tensor
 
 from imm.models.classifier import NEVER
 
+MISTAKES = 0.25
+
 
 @dataclass(frozen=True)
 class Mixture:
@@ -21,9 +23,10 @@ class Mixture:
         size = float(scores[scores > NEVER].square().mean().sqrt().nan_to_num(1.0)) + 1e-6
         return cls((1 / size,), ((1e-2 * size**2,),))
 
-    def with_second_term(self) -> "Mixture":
-        """The same first weight, held loosely, and a second that starts at 0."""
-        return Mixture((self.weights[0], 0.0), ((4 / self.weights[0] ** 2, 0.0), (0.0, 4.0)))
+    @classmethod
+    def starting_from(cls, first: float) -> "Mixture":
+        """A first weight that is held loosely, and a second that starts at 0."""
+        return cls((first, 0.0), ((4 / first**2, 0.0), (0.0, 4.0)))
 
     def faded(self, share: float) -> "Mixture":
         return Mixture(self.weights, tuple(tuple(share * one for one in row) for row in self.precision))
@@ -44,10 +47,10 @@ class Mixture:
             return self
         possible, labels = (terms[0] > NEVER).cpu(), labels.cpu()
         terms, offset = terms.cpu().double() * possible, offset.cpu().double().masked_fill(~possible, -torch.inf)
-        # Even examples that are all classified right leave room for one mistake (Platt 1999), to the likeliest rival.
+        # Even examples that are all classified right leave room for a mistake (Platt 1999), to the likeliest rival.
         targets = torch.zeros_like(offset).scatter_(1, labels[:, None], 1.0)
         rivals = terms[0].masked_fill(~possible | targets.bool(), -torch.inf)
-        doubt = (possible.sum(1, keepdim=True) > 1) / (len(labels) + 2)
+        doubt = MISTAKES * (possible.sum(1, keepdim=True) > 1) / (len(labels) + 2)
         targets = (targets * (1 - doubt)).scatter_add_(1, rivals.argmax(1, keepdim=True), doubt.double())
         wanted = (targets * terms).sum((1, 2))
         start, precision = terms.new_tensor(self.weights), terms.new_tensor(self.precision)
