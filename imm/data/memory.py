@@ -1,6 +1,5 @@
 """Examples that a program already holds: a DataFrame, an array of features, texts, PIL images or paths."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,7 +65,7 @@ def as_frame(inputs: Any, preprocessing: Preprocessing | None = None) -> pd.Data
     if isinstance(inputs, str | bytes | Path | Image.Image):
         raise ImmError("Expected a list of examples, not a single one.")
     names = list(preprocessing.describe()) if preprocessing else []
-    items: Sequence[Any] = inputs.detach().cpu().numpy() if isinstance(inputs, Tensor) else inputs
+    items: Any = inputs.detach().cpu().numpy() if isinstance(inputs, Tensor) else inputs
     items = items if isinstance(items, np.ndarray) else list(items)
     first = next(iter(items), None)
     if isinstance(first, dict):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from imm.data.packing import packed
@@ -15,8 +16,7 @@ MAX_TOKENS = 256
 @contextmanager
 def fetching(name: str) -> Iterator[Any]:
     """Give the `transformers` module, kept quiet, and name the encoder if it cannot be loaded."""
-    import transformers
-
+    transformers: Any = import_module("transformers")
     verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
