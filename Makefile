@@ -1,13 +1,16 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: run test lint benchmarks install
+.PHONY: run test test-slow lint benchmarks install
 
 run: install
 	$(BIN)/imm run digits
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow --timeout 1800
 
 lint: install
 	$(BIN)/ruff check .

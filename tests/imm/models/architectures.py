@@ -3,7 +3,6 @@
 All have random weights. `ARCHITECTURES` maps a name to a factory and the side of its input images.
 """
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -142,8 +141,10 @@ ARCHITECTURES = {
 }
 ALWAYS = ("torchvision/squeezenet", "timm/deit_distilled", "wrapped/lora_on_the_head", "wrapped/checkpointed_resnet")
 
-_slow = pytest.mark.skipif(os.environ.get("IMM_SLOW") != "1", reason="set IMM_SLOW=1 to sweep every architecture")
 each_architecture = pytest.mark.parametrize(
     "architecture",
-    [pytest.param(one, id=name, marks=() if name in ALWAYS else _slow) for name, one in ARCHITECTURES.items()],
+    [
+        pytest.param(one, id=name, marks=() if name in ALWAYS else pytest.mark.slow)
+        for name, one in ARCHITECTURES.items()
+    ],
 )
