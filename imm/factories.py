@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from imm.errors import ImmError
 
-Parent = TypeVar("Parent")
 _loaded_files: dict[Path, tuple[str, ModuleType]] = {}
 
 
@@ -48,7 +47,7 @@ def load_factory(reference: str) -> Callable[..., Any]:
     return factory
 
 
-def load_class(reference: str, parent: type[Parent]) -> type[Parent]:
+def load_class[Parent](reference: str, parent: type[Parent]) -> type[Parent]:
     """Import a class of the user's that must be a frozen dataclass under `parent`."""
     found = load_factory(reference)
     if not (isinstance(found, type) and issubclass(found, parent)):

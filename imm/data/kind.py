@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import pandas as pd
 
@@ -76,10 +76,7 @@ class Preprocessing:
         return []
 
 
-Kind = TypeVar("Kind", bound=Preprocessing)
-
-
-def expect(preprocessing: Preprocessing, kinds: type[Kind], found: str) -> Kind:
+def expect[Kind: Preprocessing](preprocessing: Preprocessing, kinds: type[Kind], found: str) -> Kind:
     if not isinstance(preprocessing, kinds):
         raise ImmError(f"{found}, but the model takes {preprocessing.takes}.")
     return preprocessing

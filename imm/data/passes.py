@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +12,6 @@ from imm.data.stores import Inputs
 
 _VALUES_IN_BATCH = 2**20
 _TOKENS_IN_BATCH = 2**12
-
-T = TypeVar("T")
 
 
 def batch_size_for(examples: Examples) -> int:
@@ -31,7 +28,7 @@ def by_length(examples: Examples) -> Examples:
     return examples if lengths is None else examples.select(lengths[examples.rows].argsort(stable=True))
 
 
-def in_order(
+def in_order[T](
     function: Callable[[Inputs], T], examples: Examples, device: str | torch.device = "cpu", batch_size: int = 0
 ) -> Iterator[tuple[T, Tensor]]:
     """Yield `function(inputs)` and the labels for runs of examples, in order, with texts batched by length.

@@ -8,7 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from imm.data.kind import Preprocessing
 from imm.errors import ImmError
 
-Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
+type Inputs = Tensor | Mapping[str, Tensor]
 
 
 def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:

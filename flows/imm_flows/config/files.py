@@ -5,7 +5,7 @@ import difflib
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
@@ -16,8 +16,6 @@ from imm.errors import ImmError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 12
 MAX_VALUES = 100_000
-
-Settings = TypeVar("Settings", bound=BaseModel)
 
 
 def read_settings(schema: type, path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -54,7 +52,7 @@ def with_value(settings: Mapping[str, Any], key: str, value: object) -> dict[str
     return {**settings, first: with_value(inner, rest, value)}
 
 
-def validated(schema: type[Settings], settings: Mapping[str, Any], path: Path) -> Settings:
+def validated[Settings: BaseModel](schema: type[Settings], settings: Mapping[str, Any], path: Path) -> Settings:
     """Check the settings of the file at `path`, which relative paths start from."""
     try:
         return schema.model_validate(settings, context={"folder": path.absolute().parent})

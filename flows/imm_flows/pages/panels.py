@@ -57,7 +57,7 @@ def heat_map(percentages: NDArray[Any], x: str, y: str, unit: str) -> Figure:
     rows, columns = percentages.shape
     extent = (0.5, columns + 0.5, rows + 0.5, 0.5)
     figure.colorbar(axes.imshow(percentages, vmin=0, vmax=100, extent=extent, aspect="auto"), label=unit)
-    for row, column in np.argwhere(np.isfinite(percentages)) if columns <= MOST_ANNOTATED else ():
+    for row, column in np.argwhere(np.isfinite(percentages)).tolist() if columns <= MOST_ANNOTATED else ():
         value = percentages[row, column]
         colour, points = "black" if value > 60 else "white", 9 if columns < 7 else 7
         axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", color=colour, size=points)

@@ -4,14 +4,12 @@ import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-Configured = TypeVar("Configured")
 
-
-def configured(kind: type[Configured], options: Mapping[str, Any]) -> Configured:
+def configured[Configured](kind: type[Configured], options: Mapping[str, Any]) -> Configured:
     """An instance with those of the lower-case options that are its fields, checked against their types."""
     own = {name: options[name.lower()] for name in option_names(kind) if name.lower() in options}
     try:

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,8 +24,6 @@ from imm.data.options import Options
 from imm.data.stores import Decoded, InputPool, Reader, TensorReader, sha256, worker_count
 
 MAX_FITTED_SIDE = 128
-
-T = TypeVar("T")
 
 
 def labelled_images(images: Sequence[ImageFile], names: Sequence[str]) -> Labelled:
@@ -174,7 +172,7 @@ def _digest(item: ImageFile) -> bytes:
     return digest.digest()
 
 
-def _in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+def _in_threads[T](function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """Map in order. A thread takes a run of items, as one small file is less work than handing it over."""
     runs = [items[start : start + 64] for start in range(0, len(items), 64)]
     with ThreadPoolExecutor(1 if get_worker_info() else worker_count()) as pool:

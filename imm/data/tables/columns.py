@@ -104,7 +104,7 @@ class Column:
             return True
         # Dates always move on, and would use up the spare slots.
         beyond = ~np.any([code.reaches(values) for code in codes], axis=0) & np.isfinite(values)
-        return self.kind == "number" and beyond.mean() > 0.25 and varies(values[beyond])
+        return self.kind == "number" and float(beyond.mean()) > 0.25 and varies(values[beyond])
 
     def _with_categories(self, cells: pd.Series, slots: Slots) -> "Column":
         places, names = categories_of(cells)
@@ -127,5 +127,5 @@ def _part_of(days: Values, part: str) -> Values:
         return days % 1 * 24
     if part == "month":
         months = np.floor(np.nan_to_num(days)).astype("datetime64[D]").astype("datetime64[M]").astype(int) % 12
-        return np.where(np.isnan(days), np.nan, months)
+        return np.asarray(np.where(np.isnan(days), np.nan, months))
     return days

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
@@ -18,8 +18,6 @@ from imm.errors import ImmError
 MAX_TITLE_ROWS = 50
 _SEPARATORS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that Excel saves
-
-Key = TypeVar("Key")
 
 
 def read_delimited(data: bytes, expected: Sequence[str], where: object) -> pd.DataFrame:
@@ -64,7 +62,7 @@ def read_delimited(data: bytes, expected: Sequence[str], where: object) -> pd.Da
     return frame.set_axis(names, axis=1)
 
 
-def find_header(tops: Mapping[Key, list[list[str]]], expected: Sequence[str], where: object) -> tuple[Key, int]:
+def find_header[Key](tops: Mapping[Key, list[list[str]]], expected: Sequence[str], where: object) -> tuple[Key, int]:
     """Which reading of a file's first rows, and which row of it, has most of the expected names.
 
     Sniffers go by the rows' widths instead, which decimal commas mislead, and can take data for a title.

@@ -57,8 +57,7 @@ class NumberCode:
 
     def is_outgrown_by(self, values: Values) -> bool:
         """Whether these values would give a much better code than the few or constant ones behind this one."""
-
-        enough = np.isfinite(values).sum() >= (max(_SETTLED_ROWS, 2 * self.rows) if self.rows else 0)
+        enough = int(np.isfinite(values).sum()) >= (max(_SETTLED_ROWS, 2 * self.rows) if self.rows else 0)
         return not self.is_settled and enough and varies(values)
 
     def reaches(self, values: Values) -> np.ndarray:
@@ -94,7 +93,7 @@ def _edges(ordered: Values, bins: int) -> Values:
     if 2 <= common.sum() <= bins + 1 and counts[common].sum() >= 0.95 * len(ordered):
         return distinct[common]
     # A value that fills most of the column counts as one bin's worth, or every edge would be that value.
-    pool = distinct.repeat(np.minimum(counts, max(2 * MIN_ROWS, (len(ordered) - counts.max()) // bins)))
+    pool = distinct.repeat(np.minimum(counts, max(2 * MIN_ROWS, (len(ordered) - int(counts.max())) // bins)))
     pool = pool[2:-2]
     starts = np.linspace(0, len(pool) - MIN_ROWS, min(bins + 1, len(pool) // MIN_ROWS)).astype(int)
     edges = np.unique([pool[start : start + MIN_ROWS].mean() for start in starts])

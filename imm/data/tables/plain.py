@@ -82,7 +82,7 @@ def without_wild_values(scaled: Tensor) -> Tensor:
 
 def _refuse(bad: np.ndarray, frame: pd.DataFrame, where: object, fault: str) -> None:
     if bad.any():
-        row, place = np.argwhere(bad)[0]
+        row, place = np.argwhere(bad)[0].tolist()
         raise ImmError(
             f"{where}, row {frame.index[row]}, column {frame.columns[place]!r}: the value {fault}. "
             "Correct it, or remove the row."
