@@ -3,12 +3,12 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import ExitStack, contextmanager
+from functools import cache, lru_cache
 from typing import Any, Literal, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from imm.errors import ImmError
 
@@ -27,6 +27,13 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
+
+
+@lru_cache(maxsize=256)
+def constant(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The values on the device, copied there once, since a copy waits for all queued work. Never write to it."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def pick_precision(asked: Precision | Literal["auto"], device: torch.device) -> Precision:
@@ -51,9 +58,37 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def fast_products() -> Iterator[None]:
-    """Send float32 matrix products to oneDNN where that is faster and as precise. MKL leaves AMD's AVX-512 idle."""
-    with _onednn_products() if _onednn_stays_float32() else nullcontext():
+    """Multiply float32 tensors in the fastest way that keeps all their digits.
+
+    On AMD that is oneDNN, since MKL leaves its AVX-512 idle.
+    """
+    with ExitStack() as stack:
+        if _onednn_stays_float32():
+            stack.enter_context(_onednn_products())
+        if torch.cuda.is_initialized():
+            cudnn: Any = torch.backends.cudnn
+            stack.enter_context(_without_tf32(cudnn, cudnn.conv, cudnn.rnn))
+            stack.enter_context(_without_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul))
         yield
+
+
+@contextmanager
+def _without_tf32(backend: Any, *operations: Any) -> Iterator[None]:
+    """TF32 keeps three digits, which a solve with a small ridge cannot spare. cuDNN uses it by default."""
+    before = [operation.fp32_precision for operation in operations]
+
+    def switch(precisions: list[str]) -> None:
+        # torch has an old and a new switch, and refuses to read them if they disagree.
+        if "tf32" in before:
+            backend.allow_tf32 = "tf32" in precisions
+            for operation, precision in zip(operations, precisions, strict=True):
+                operation.fp32_precision = precision
+
+    switch(["ieee"] * len(operations))
+    try:
+        yield
+    finally:
+        switch(before)
 
 
 @contextmanager

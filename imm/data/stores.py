@@ -137,14 +137,17 @@ class Decoded(InputPool):
             yield self.preprocessing.finish(inputs)
 
     def _gather(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Any]:
-        for rows in chunks:
+        # Each exchange with the device waits for its queued work, so rows move once and lengths stay on the host.
+        moved = torch.cat(list(chunks)).to(device).split([len(rows) for rows in chunks]) if chunks else ()
+        for rows, on_device in zip(chunks, moved, strict=True):
             if device not in self._kept:
                 # Tensors made in inference mode could not be trained on later.
                 with torch.inference_mode(False):
                     kept = list(self._kept.values())
                     decoded = kept[0] if kept else self.reader.read(torch.arange(len(self.reader)))
                     self._kept[device] = map_inputs(lambda tensor: tensor.to(device), decoded)
-            yield take(self._kept[device], rows.to(device))
+            taken = take(self._kept[device], on_device)
+            yield taken if self.lengths is None else taken | {"lengths": self.lengths[rows]}
 
     def _stream(self, chunks: Sequence[Tensor], device: torch.device, workers: int) -> Iterator[Any]:
         if len(chunks) == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children

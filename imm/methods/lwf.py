@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from imm.errors import ImmError
-from imm.hardware import device_of
+from imm.hardware import constant, device_of
 from imm.methods.learner import FineTuning, Learner
 from imm.methods.lesson import Lesson
 from imm.methods.method import Runner, State, TaskOutline
@@ -19,12 +19,11 @@ from imm.training.losses import Softmaxes, restrictor
 
 def distillation(logits: Tensor, teacher: Tensor, softmaxes: Softmaxes, temperature: float) -> Tensor:
     """T² times the cross-entropy from the teacher's softened outputs, summed over the softmaxes."""
-    losses = [
-        nn.functional.cross_entropy(
-            logits[:, list(outputs)] / temperature, (teacher[:, list(outputs)] / temperature).softmax(1)
-        )
-        for outputs in softmaxes
-    ]
+    losses = []
+    for outputs in softmaxes:
+        columns = constant(tuple(outputs), logits.device, torch.int64)
+        own, wanted = logits.index_select(1, columns), teacher.index_select(1, columns)
+        losses.append(nn.functional.cross_entropy(own / temperature, (wanted / temperature).softmax(1)))
     return temperature**2 * torch.stack(losses).sum()
 
 
@@ -37,7 +36,7 @@ class _KeepRows:
     def add_gradient(self) -> None:
         for tensor in self._head:
             assert tensor.grad is not None
-            tensor.grad[self._rows] = 0
+            tensor.grad.index_fill_(0, constant(tuple(self._rows), tensor.device, torch.int64), 0)
 
 
 @dataclass(frozen=True)

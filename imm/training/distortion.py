@@ -9,8 +9,8 @@ LARGEST = (0.17, 0.12, 0.15, 0.15, 0.35)
 
 def distorted(images: Tensor) -> Tensor:
     """Distort [examples, channels, height, width], following torch's global seed. Nothing is mirrored."""
-    draws = (2 * torch.rand(len(images), len(LARGEST)) - 1) * torch.tensor(LARGEST)
-    angle, zoom, across, down, brightness = draws.to(images).unbind(1)
+    draws = 2 * torch.rand(len(images), len(LARGEST), device=images.device).to(images) - 1
+    angle, zoom, across, down, brightness = (most * one for most, one in zip(LARGEST, draws.T, strict=True))
     cosine, sine = (1 + zoom) * angle.cos(), (1 + zoom) * angle.sin()
     matrices = torch.stack([cosine, -sine, across, sine, cosine, down], 1).view(-1, 2, 3)
     with torch.autocast(images.device.type, enabled=False):

@@ -14,6 +14,7 @@ from imm.data.images.opening import MAX_PIXELS, opened
 from imm.data.kind import Preprocessing, ServedColumn
 from imm.data.names import column_places
 from imm.errors import ImmError
+from imm.hardware import constant
 
 IMAGE_COLUMN = "image"
 
@@ -84,8 +85,8 @@ class ImagePreprocessing(Preprocessing):
         """Turn uint8 [..., C, H, W] into model inputs."""
         inputs = encoded.float().div_(255)
         if any(self.mean) or set(self.std) != {1}:
-            inputs.sub_(inputs.new_tensor(self.mean).view(-1, 1, 1))
-            inputs.div_(inputs.new_tensor(self.std).view(-1, 1, 1))
+            mean, std = (constant(tuple(one), inputs.device, inputs.dtype) for one in (self.mean, self.std))
+            inputs.sub_(mean.view(-1, 1, 1)).div_(std.view(-1, 1, 1))
         return inputs
 
     @property

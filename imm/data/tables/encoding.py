@@ -126,8 +126,8 @@ class TableEncoding(Preprocessing):
 
     def finish(self, encoded: Tensor) -> Tensor:
         source, ramps, count = self._ramps
-        start, low, high, rest = ramps.to(encoded.device)
-        vectors = encoded.index_select(1, source.to(encoded.device)).sub_(start).clamp_(low, high).sub_(rest)
+        source, (start, low, high, rest) = (one.to(encoded.device, non_blocking=True) for one in (source, ramps))
+        vectors = encoded.index_select(1, source).sub_(start).clamp_(low, high).sub_(rest)
         return vectors.scatter_(1, encoded[:, count:].long(), 1.0)[:, :-1].contiguous()
 
     def refuse_another_table(self, frame: pd.DataFrame, where: object) -> None:

@@ -93,7 +93,8 @@ class TextPreprocessing(Preprocessing):
         return (encoded["tokens"] != _PADDING).sum(1)
 
     def finish(self, encoded: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        tokens = encoded["tokens"][:, : int(self.lengths(encoded).max())].long()
+        lengths = encoded["lengths"] if "lengths" in encoded else self.lengths(encoded)
+        tokens = encoded["tokens"][:, : int(lengths.max())].long()
         columns = {"columns": self.table.finish(encoded["columns"])} if self.table.width else {}
         return {"input_ids": tokens.clamp(min=0), "attention_mask": (tokens != _PADDING).long(), **columns}
 

@@ -20,11 +20,20 @@ def pretend():
 @pytest.fixture
 def device(request):
     if PRETEND:
+        if {"lstm", "gru"} & set(request.node.keywords):
+            pytest.skip("the CPU lacks the fused cells that torch gives an accelerator")
         request.getfixturevalue("pretend")
         return torch.device("pretend:0")
     if not torch.accelerator.is_available():
         pytest.skip("no GPU")
     return torch.empty(0, device=torch.accelerator.current_accelerator()).device
+
+
+@pytest.fixture
+def tf32_allowed():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.fixture

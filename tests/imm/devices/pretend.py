@@ -1,7 +1,7 @@
 """A pretend accelerator. It computes on the CPU, and refuses what CUDA or MPS would.
 
 That is tensors on two devices in one operation, a CPU generator, and float64. It also counts the times that a real
-one would make the host wait. Autocast, cuDNN's rules and CUDA graphs are beyond it.
+one would make the host wait. Autocast, cuDNN's rules, fused recurrent cells and CUDA graphs are beyond it.
 
 Importing this registers a backend for good, so it needs a process of its own.
 """
@@ -51,12 +51,12 @@ class Pretend(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
-        reads_device = not all(one.is_cpu for one in tensors)
+        reads_device = any(one.device == DEVICE for one in tensors)
         target = kwargs.get("device")
         writes_device = target.type == DEVICE.type if target else reads_device
         if not (reads_device or writes_device):
             return operation(*args, **kwargs)
-        self._check(operation.overloadpacket, args, tensors, writes_device)
+        self._check(operation.overloadpacket, args, kwargs, tensors, writes_device)
         if kwargs.get("generator"):
             raise RuntimeError(f"{operation} takes a CPU generator")
         if torch.Tag.inplace_view in operation.tags:
@@ -78,7 +78,7 @@ class Pretend(TorchDispatchMode):
         args, kwargs = tree_map_only(torch.Tensor, lowered, (args, kwargs | ({"device": HOST} if target else {})))
         return tree_map_only(torch.Tensor, raised, operation(*args, **kwargs))
 
-    def _check(self, name, args, tensors, writes_device):
+    def _check(self, name, args, kwargs, tensors, writes_device):
         from_host = [one for one in tensors if one.is_cpu and one.ndim]
         if name in INDEXING:
             masked = any(one is not None and one.dtype == torch.bool for one in args[1])
@@ -86,7 +86,8 @@ class Pretend(TorchDispatchMode):
             # A device's tensor may take indices from the host, but not the other way round.
             from_host = [one for one in (args[0], *args[2:3]) if one.is_cpu and one.ndim]
         if name in (aten.copy_, aten._to_copy):
-            self.waits += bool(from_host) or not writes_device or args[0].is_cpu
+            crosses = from_host or not writes_device or args[0].is_cpu
+            self.waits += bool(crosses and not kwargs.get("non_blocking"))
         elif from_host and not all(one.is_cpu for one in tensors):
             raise RuntimeError(f"{name} takes tensors on two devices")
         self.waits += name in READS_VALUES

@@ -2,20 +2,25 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import imm
+from imm.data.memory import read_examples
+from imm.data.options import Options
 from imm.merging.rules import MERGES
 from imm.methods.auto.layout import ChooseFeatures
 from imm.methods.auto.method import Auto
 from imm.methods.learners import LEARNERS
 from imm.methods.stage import starting_state
 from imm.models.builtin import cnn, mlp
+from imm.models.catalogue import build_model
 from tests.imm.data.samples import messages, write_encoder
 from tests.imm.statistics.reference import assert_same_fisher, loop_fisher
 from tests.imm.statistics.zoo import build
@@ -48,7 +53,7 @@ def table(classes, seed):
 
 def images(classes, seed):
     inputs, labels = blobs(classes, (8, 8, 3), seed=seed)
-    return (inputs.sigmoid() * 255).byte().numpy(), labels
+    return [Image.fromarray(one) for one in (inputs.sigmoid() * 255).byte().numpy()], labels
 
 
 def texts(classes, seed):
@@ -72,7 +77,9 @@ def test_the_estimator_learns_judges_and_moves_to_the_cpu(device, kind, tmp_path
         classifier.partial_fit(inputs, (labels + 1) % 4)
     chances = classifier.predict_proba(inputs)
     classifier.set_params(device="cpu").save(tmp_path / "saved")
-    np.testing.assert_allclose(imm.IncrementalClassifier.load(tmp_path / "saved").predict_proba(inputs), chances, atol=1e-4)
+    np.testing.assert_allclose(
+        imm.IncrementalClassifier.load(tmp_path / "saved").predict_proba(inputs), chances, atol=1e-4
+    )
 
 
 class Recurrent(nn.Module):
@@ -94,6 +101,7 @@ NETWORKS = {
     "plain head": (lambda: mlp([12], 2, [32]), (12,), {"plain_head": True}),
     "batch norm": (with_batch_norm, (3, 8, 8), {"decay": 0.9}),
     "pretrained": (with_batch_norm, (3, 8, 8), {"pretrained": True, "task_identity": True}),
+    "rnn": (lambda: Recurrent(nn.RNN), (3, 4), {}),
     "lstm": (lambda: Recurrent(nn.LSTM), (3, 4), {}),
     "gru": (lambda: Recurrent(nn.GRU), (3, 4), {}),
 }
@@ -120,8 +128,7 @@ def test_auto_anchors_a_permuted_task(device):
     assert min(imm.score(model, task.permute(seed)).accuracy for seed in range(2)) > 0.95
 
 
-def test_moments_and_head_equal_the_cpus_even_if_the_user_allows_tf32(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_moments_and_head_equal_the_cpus_even_if_the_user_allows_tf32(device, tf32_allowed):
     model, task = cnn([3, 8, 8], 4, 16, 32), examples([0, 1, 2, 3], (3, 8, 8))
     expected, found = (
         imm.learn_task(copy.deepcopy(model).to(place), None, "abcd", task, task, method="untrained")
@@ -130,7 +137,7 @@ def test_moments_and_head_equal_the_cpus_even_if_the_user_allows_tf32(device, mo
     for group, tolerance in (("moments", 2e-5), ("readout", 2e-3)):
         for name, tensor in getattr(expected, group).items():
             assert (getattr(found, group)[name] - tensor).float().norm() <= tolerance * tensor.float().norm(), name
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("name", sorted(LEARNERS.keys() - {"auto", "frozen", "untrained"}))
@@ -199,3 +206,15 @@ def test_the_host_does_not_wait_in_a_training_step(device, waits_in, name):
 
     waits_with(8)  # the first also moves the examples
     assert 0 < waits_with(4) == waits_with(8)
+
+
+@pytest.mark.parametrize("kind", [table, images, texts])
+def test_the_host_does_not_wait_for_a_batch(device, waits_in, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("imm.data.stores.InputPool.batches_per_chunk", lambda *_: 1)
+    inputs, labels = kind([0, 1], 0)
+    options = Options(plain_tables=False, encoder=write_encoder(tmp_path) if kind is texts else None, centred=True)
+    task, preprocessing, _ = read_examples(inputs, labels.numpy(), options)
+    model = build_model(options.encoder or "mlp", preprocessing.factory_shape, 2).to(device)
+    few = task.train.select(torch.arange(8))
+    waits = [waits_in(partial(imm.train, model, few, imm.Training(1, size))) for size in (4, 4, 2)]
+    assert 0 < waits[1] == waits[2]
