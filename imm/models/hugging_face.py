@@ -44,7 +44,9 @@ def open_model(folder: Path) -> Any:
         return _open_adapted(folder)
     with _reading(folder) as transformers:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model, loading = _architecture(config).from_pretrained(folder, dtype="auto", output_loading_info=True)
+        model, loading = _architecture(config).from_pretrained(
+            folder, dtype="auto", use_kernels=False, output_loading_info=True
+        )
     if lacking := loading["missing_keys"]:
         raise ImmError(f"{folder} lacks '{min(lacking)}', which a {type(model).__name__} has.")
     if extra := loading["unexpected_keys"]:
@@ -55,7 +57,7 @@ def open_model(folder: Path) -> Any:
 def open_base(name: str, like: Any) -> tuple[Any, set[str]]:
     """A folder or hub model as the same class as `like`, and the names of the tensors that it has no values for."""
     with _reading(name):
-        model, loading = type(like).from_pretrained(name, dtype="auto", output_loading_info=True)
+        model, loading = type(like).from_pretrained(name, dtype="auto", use_kernels=False, output_loading_info=True)
     return model, set(loading["missing_keys"])
 
 
@@ -120,7 +122,7 @@ def _open_adapted(folder: Path) -> Any:
             config.num_labels = len(heads[0])
         task = _ADAPTER_TASKS.get(adapter.task_type)
         model, loading = (getattr(transformers, task) if task else _architecture(config)).from_pretrained(
-            base, config=config, dtype="auto", ignore_mismatched_sizes=True, output_loading_info=True
+            base, config=config, dtype="auto", ignore_mismatched_sizes=True, use_kernels=False, output_loading_info=True
         )
         drawn = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
         if lacking := drawn - {name.removeprefix("base_model.model.") for name in stored}:

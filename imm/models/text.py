@@ -53,7 +53,8 @@ def text_classifier(
         settings = transformers.AutoConfig.for_model(**stored)
         options = {"dtype": torch.float32, "trust_remote_code": False}
         if pretrained:
-            model = transformers.AutoModel.from_pretrained(name, config=settings, **options)
+            # On a GPU, transformers would otherwise download kernels from the Hub and run them.
+            model = transformers.AutoModel.from_pretrained(name, config=settings, use_kernels=False, **options)
         else:
             model = transformers.AutoModel.from_config(settings, **options)
     encoder = model.get_encoder() if settings.is_encoder_decoder else model
