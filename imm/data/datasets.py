@@ -130,8 +130,16 @@ class _DatasetReader:
     def read(self, rows: Tensor) -> Inputs:
         # Each epoch's batches differ, so their rows seed fresh augmentation whichever worker reads them.
         with _seeded(zlib.crc32(rows.numpy().tobytes())):
-            inputs = (_item(self.items.dataset, self.items.name, row)[0] for row in self.rows[rows].tolist())
+            inputs = (self._input(row, checked=not place) for place, row in enumerate(self.rows[rows].tolist()))
             return join_inputs(torch.stack, list(map(self.images.pixels, inputs) if self.images else inputs))
+
+    def _input(self, row: int, checked: bool) -> Any:
+        """A spawned worker calls the factory again, which may have been edited or may draw other data."""
+        items = self.items
+        inputs = _item(items.dataset, items.name, row)[0]
+        if checked and not items.is_random and _digest(inputs) != items.digests[row].numpy().tobytes():
+            raise ImmError(f"{items.name}, item {row} has changed since this run first read it.")
+        return inputs
 
 
 def _scan(dataset: Any, name: str, classes: list[str] | None) -> Labelled:

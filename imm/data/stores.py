@@ -5,6 +5,7 @@ import json
 import math
 import multiprocessing
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -18,6 +19,9 @@ from imm.data.kind import Preprocessing
 from imm.errors import ImmError
 
 type Inputs = Tensor | Mapping[str, Tensor]
+
+# A worker that is not forked imports torch and makes the user's Dataset again, in every pass over the data.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
@@ -150,12 +154,13 @@ class Decoded(InputPool):
             yield taken if self.lengths is None else taken | {"lengths": self.lengths[rows]}
 
     def _stream(self, chunks: Sequence[Tensor], device: torch.device, workers: int) -> Iterator[Any]:
-        if len(chunks) == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
+        if len(chunks) < 2 or multiprocessing.current_process().daemon:  # a daemon may have no children
             workers = 0
         loader = DataLoader(
             _Chunks(self.reader, chunks),
             batch_size=None,
             num_workers=min(workers, len(chunks)),
+            multiprocessing_context=_START_METHOD if workers else None,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or the loader would draw from the global one
         )

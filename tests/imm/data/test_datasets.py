@@ -37,6 +37,14 @@ def test_a_dataset_with_a_lambda_reaches_a_spawned_worker(load):
     assert torch.equal(copy.read(train.rows), everything(train)[0])
 
 
+def test_a_spawned_worker_refuses_a_dataset_that_has_changed(load):
+    train = load("TensorDataset(torch.zeros(30, 4), torch.arange(30) % 3)", max_memory_mb=0).tasks[0].train
+    sent = pickle.dumps(train.store.reader)
+    load("TensorDataset(torch.ones(30, 4) * 2, torch.arange(30) % 3)")
+    with pytest.raises(ImmError, match="has changed since this run first read it"):
+        pickle.loads(sent).read(train.rows)
+
+
 def test_a_dataset_without_targets_or_classes(load):
     made = "TensorDataset(torch.randn(30, 4).double(), torch.arange(30) % 3 * 5)"
     state = torch.get_rng_state()

@@ -1,6 +1,14 @@
+import numpy as np
 import torch
+from pandas.testing import assert_frame_equal
+from PIL import Image
 
 import imm
+from imm.data.images.pixels import ImagePreprocessing
+from imm.data.memory import as_frame, read_examples
+from imm.data.options import Options
+from imm.evaluation.predictor import Predictor
+from imm.methods.stage import unpacked
 from imm.models.head import add_classes, find_head
 from imm.models.outputs import logits_of
 from tests.imm.models.architectures import each_architecture
@@ -35,3 +43,54 @@ def test_it_grows_trains_merges_and_reloads(architecture, tmp_path):
         assert both.shape == (4, 3) and both.isfinite().all()
         # With all the weight on the last task, the merge must answer as the model does.
         torch.testing.assert_close(reloaded(imm.merge(posteriors, "mode", 1.0)), logits_of(model.eval(), images))
+
+
+def coloured(classes, count, seed):
+    """Noisy images whose class is their colour."""
+    random = np.random.default_rng(seed)
+    names = np.repeat(list(classes), count)
+    pixels = [random.integers(0, 100, (16, 16, 3)) + 150 * np.eye(3, dtype=int)["rgb".index(name)] for name in names]
+    return [Image.fromarray(one.astype(np.uint8)) for one in pixels], list(names)
+
+
+def with_statistics(model, images):
+    """Give BatchNorm the statistics that a pretrained model would have."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+            layer.momentum = None
+    with torch.no_grad():
+        model.train()(images)
+
+
+@each_architecture
+def test_auto_learns_merges_reloads_and_serves(architecture, tmp_path):
+    model, preprocessing = architecture.build(), ImagePreprocessing((architecture.side,) * 2)
+    first, second = (
+        read_examples(*coloured(classes, 8, seed), Options(0.25, preprocessing=preprocessing)).task
+        for seed, classes in enumerate(["rg", "gb"])
+    )
+    with_statistics(model, next(first.train.batches(12))[0])
+
+    def learn(previous, task):
+        settings = imm.Training(1, 6, learning_rate=1e-4, precision="float32")
+        options = {"pretrained": True, "alpha": 0.5}
+        return imm.learn_task(model, previous, task.classes, task.train, task.validation, settings, **options)
+
+    before = learn(None, first)
+    learn(before, second).save(tmp_path / "state.safetensors")
+    after = imm.Posterior.load(tmp_path / "state.safetensors")
+    trained = unpacked(after).statistics["trained"].mean
+    weights = [name for name, one in trained.items() if one.ndim > 1 and one.shape == before.mean[name].shape]
+    moved = [name for name in weights if not torch.equal(trained[name].float(), before.mean[name].float())]
+    assert moved
+    for name in moved:
+        halfway = (before.mean[name].float() + trained[name].float()) / 2
+        torch.testing.assert_close(after.mean[name].float(), halfway, rtol=1e-3, atol=1e-6)
+
+    images, names = coloured("rgb", 3, seed=2)
+    learnt, reloaded = (
+        Predictor(one.eval(), preprocessing, dict(enumerate(after.classes))).predict(as_frame(images))
+        for one in (model, imm.restore(architecture.build(), after))
+    )
+    assert reloaded["prediction"].tolist() == names
+    assert_frame_equal(reloaded, learnt)
