@@ -13,10 +13,11 @@ from imm.errors import ImmError
 from imm.methods.auto.sample import roles_in, seeded_subset
 from imm.methods.lesson import Lesson
 from imm.methods.method import Measurement
+from imm.models.adapters import adapter_pairs
 from imm.models.features import Features, Reading
 from imm.models.head import WEIGHT_LAYERS, head_layer
 from imm.models.outputs import Inputs, evaluating, logits_of
-from imm.models.wrappers import eagerly
+from imm.models.wrappers import eagerly, stored_name
 from imm.posterior import Posterior
 
 
@@ -142,9 +143,11 @@ def _inputs_with_positions(model: nn.Module, head: nn.Module, inputs: Inputs) ->
     def note(name: str, layer: nn.Module, given: tuple[Tensor, ...]) -> None:
         calls.extend((name, layer, tensor) for tensor in given[:1])
 
+    # The width of what an adapter's second factor reads is its rank, which a merge raises.
+    factors = {name.rpartition(".")[0] for name in adapter_pairs(model.state_dict()).values()}
     with ExitStack() as hooks, evaluating(model), eagerly(model), torch.no_grad():
         for name, layer in model.named_modules():
-            if isinstance(layer, WEIGHT_LAYERS):
+            if isinstance(layer, WEIGHT_LAYERS) and stored_name(name) not in factors:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
         examples = len(logits_of(model, inputs))
     # The mean over tokens would depend on the padding, unless a mask says where that is.

@@ -29,10 +29,9 @@ def borrowed(model: nn.Module, device: torch.device, dtype: torch.dtype | None) 
         stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
         stack.enter_context(eagerly(model))
         for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                for attributes in (vars(module), module._buffers):
-                    stack.callback(attributes.update, dict(attributes))
-                    stack.callback(attributes.clear)
+            for attributes in (vars(module), module._buffers):
+                stack.callback(attributes.update, dict(attributes))
+                stack.callback(attributes.clear)
         stack.enter_context(differentiable_recurrence(model))
         stack.enter_context(without_reentrant_checkpoints())
         for tensor in (*model.parameters(), *model.buffers()):

@@ -8,6 +8,7 @@ from imm.data.images.pixels import ImagePreprocessing
 from imm.data.memory import as_frame, read_examples
 from imm.data.options import Options
 from imm.evaluation.predictor import Predictor
+from imm.merging.lora import fold_adapters
 from imm.methods.stage import unpacked
 from imm.models.head import add_classes, find_head
 from imm.models.outputs import logits_of
@@ -79,13 +80,14 @@ def test_auto_learns_merges_reloads_and_serves(architecture, tmp_path):
     before = learn(None, first)
     learn(before, second).save(tmp_path / "state.safetensors")
     after = imm.Posterior.load(tmp_path / "state.safetensors")
-    trained = unpacked(after).statistics["trained"].mean
-    weights = [name for name, one in trained.items() if one.ndim > 1 and one.shape == before.mean[name].shape]
-    moved = [name for name in weights if not torch.equal(trained[name].float(), before.mean[name].float())]
+    # Adapters are compared as the updates that they stand for.
+    start, trained, merged = (fold_adapters(one).mean for one in (before, unpacked(after).statistics["trained"], after))
+    weights = [name for name, one in trained.items() if one.ndim > 1 and one.shape == start[name].shape]
+    moved = [name for name in weights if not torch.equal(trained[name].float(), start[name].float())]
     assert moved
     for name in moved:
-        halfway = (before.mean[name].float() + trained[name].float()) / 2
-        torch.testing.assert_close(after.mean[name].float(), halfway, rtol=1e-3, atol=1e-6)
+        halfway = (start[name].float() + trained[name].float()) / 2
+        torch.testing.assert_close(merged[name].float(), halfway, rtol=1e-3, atol=1e-6)
 
     images, names = coloured("rgb", 3, seed=2)
     learnt, reloaded = (

@@ -148,12 +148,10 @@ def test_the_callers_context_changes_nothing(context):
     assert_same_fisher(fisher, loop_fisher(model, inputs, labels))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda model: torch.compile(model, backend="aot_eager")])
-def test_scripted_and_compiled_models(wrap):
+def test_a_compiled_model():
     model, inputs, labels = build("mlp")
     expected = loop_fisher(model, inputs, labels)
-    fisher = estimate_fisher(wrap(model), [(inputs, labels)])
+    fisher = estimate_fisher(torch.compile(model, backend="aot_eager"), [(inputs, labels)])
     assert_same_fisher(dict(zip(expected, fisher.values(), strict=True)), expected)
 
 

@@ -24,7 +24,7 @@ def test_an_interrupted_training_goes_on_to_the_same_bits(recipe, tmp_path, monk
         model, steps = copy.deepcopy(start), []
         optimizer = make_optimizer(model, settings)
         covariances = estimate_covariances(model, examples.batches(20))
-        anchor = CovarianceAnchor(model, covariances, dict.fromkeys(covariances, 10), optimizer)
+        anchor = CovarianceAnchor(model, covariances, dict.fromkeys(covariances, 10), optimizer, 25)
 
         def progress(step, planned, loss):
             steps.append(step)

@@ -131,7 +131,7 @@ def test_a_plain_head_is_the_networks_own_last_layer(bias):
 
     posterior = learn(model := make(), map(task, PAIRS[:2]), plain_head=True)
     (plain := make()).load_state_dict(posterior.mean)
-    assert type(model) is nn.Sequential and score(torch.jit.script(model), examples(range(4))).accuracy > 0.93
+    assert type(model) is nn.Sequential and score(model, examples(range(4))).accuracy > 0.93
     assert score(plain, examples(range(4))) == score(model, examples(range(4)))
 
 
