@@ -13,7 +13,7 @@ from torch import nn
 from imm.data.images.pixels import ImagePreprocessing
 from imm.data.memory import Prepared, as_frame, read_examples
 from imm.data.names import DEFAULT_ENCODER, class_name, is_encoder
-from imm.data.options import Options, Reading
+from imm.data.options import Options, ReadOptions
 from imm.data.preprocessing import preprocessing_from_json
 from imm.data.text.hub import encoder_config
 from imm.errors import ImmError
@@ -65,7 +65,7 @@ class IncrementalClassifier:
         fitted = hasattr(self, "state_")
         if fitted:
             options = Options(validation=HELD_OUT, seed=self.seed, preprocessing=self._predictor.preprocessing)
-            prepared = read_examples(X, y, options, Reading(classes=tuple(self._labels)))
+            prepared = read_examples(X, y, options, ReadOptions(classes=tuple(self._labels)))
             described, network, champion = self._described, backbone_of(self._predictor.model), self.state_
         else:
             prepared, described = self._first(X, y)

@@ -15,8 +15,8 @@ from imm.data.images.opening import is_image
 from imm.data.images.pixels import IMAGE_COLUMN
 from imm.data.kind import Preprocessing
 from imm.data.labelled import Source, group_by_class
-from imm.data.options import AS_USUAL, Options, Reading
-from imm.data.rows import Rows
+from imm.data.options import AS_USUAL, Options, ReadOptions
+from imm.data.rows import TableRows
 from imm.data.tables.files import class_names
 from imm.data.tasks import Task
 from imm.data.unlabelled import column_of, numbered
@@ -33,7 +33,7 @@ class Prepared(NamedTuple):
     notes: list[str]
 
 
-def read_examples(inputs: Any, labels: Any, options: Options = _ENCODED, reading: Reading = AS_USUAL) -> Prepared:
+def read_examples(inputs: Any, labels: Any, options: Options = _ENCODED, reading: ReadOptions = AS_USUAL) -> Prepared:
     """One batch as a task, under `options.preprocessing` grown by it, or else under one fitted to it.
 
     `options.validation` is the share held out. `reading.classes` are the classes so far, whose spelling wins.
@@ -48,7 +48,7 @@ def read_examples(inputs: Any, labels: Any, options: Options = _ENCODED, reading
     else:
         if frame.attrs.get("texts") and not options.preprocessing:
             reading = replace(reading, columns={frame.columns[0]: "text"})
-        labelled = group_by_class(Rows(frame, reading, _WHERE), names)
+        labelled = group_by_class(TableRows(frame, reading, _WHERE), names)
     cut = LabelledBatch(Source(_WHERE, labelled), reading.classes).cut(options.validation, options.seed)
     preprocessing = cut.preprocessing(options)
     task = cut.task("batch", preprocessing, options.max_memory_mb)

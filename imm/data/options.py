@@ -10,7 +10,7 @@ from imm.errors import ImmError
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What a user says about their files."""
 
     label: str = "label"
@@ -68,4 +68,4 @@ class Options:
             raise ImmError("`image_size` resizes images, not tables or a Dataset's tensors.")
 
 
-DEFAULTS, AS_USUAL = Options(), Reading()
+DEFAULTS, AS_USUAL = Options(), ReadOptions()

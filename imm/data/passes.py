@@ -22,12 +22,6 @@ def batch_size_for(examples: Examples) -> int:
     return max(8, min(1024, _VALUES_IN_BATCH // inputs.numel())) if isinstance(inputs, Tensor) else 32
 
 
-def by_length(examples: Examples) -> Examples:
-    """The examples in the order that needs least padding, for sums in which the order does not matter."""
-    lengths = examples.store.lengths
-    return examples if lengths is None else examples.select(lengths[examples.rows].argsort(stable=True))
-
-
 def in_order[T](
     function: Callable[[Inputs], T], examples: Examples, device: str | torch.device = "cpu", batch_size: int = 0
 ) -> Iterator[tuple[T, Tensor]]:

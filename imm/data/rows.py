@@ -12,7 +12,7 @@ from torch import Tensor
 from imm.data.kind import Preprocessing
 from imm.data.labelled import Items
 from imm.data.names import column_places, folded
-from imm.data.options import Options, Reading
+from imm.data.options import Options, ReadOptions
 from imm.data.stores import Decoded, InputPool, Inputs, TensorReader, take
 from imm.data.tables.columns import USED
 from imm.data.tables.encoding import TableEncoding
@@ -23,8 +23,8 @@ from imm.data.text.tokens import TextPreprocessing
 from imm.errors import ImmError
 
 
-class Rows(Items):
-    def __init__(self, frame: pd.DataFrame, reading: Reading, where: object) -> None:
+class TableRows(Items):
+    def __init__(self, frame: pd.DataFrame, reading: ReadOptions, where: object) -> None:
         """`frame` has every column but the label, and its index numbers the rows."""
         self.whole, self.where = frame, where
         self.asked: dict[str, str] = {folded(name): kind for name, kind in reading.columns.items()}

@@ -15,8 +15,8 @@ from imm.data.images.opening import is_image
 from imm.data.kind import Preprocessing
 from imm.data.labelled import Files, Source, group_by_class
 from imm.data.names import BUILT_IN
-from imm.data.options import AS_USUAL, DEFAULTS, Options, Reading
-from imm.data.rows import Rows
+from imm.data.options import AS_USUAL, DEFAULTS, Options, ReadOptions
+from imm.data.rows import TableRows
 from imm.data.tables.files import READERS, is_table, read_frame, split_labels
 from imm.data.tasks import Task, one_task_each
 from imm.errors import ImmError
@@ -24,7 +24,12 @@ from imm.factories import is_reference
 
 
 def open_source(
-    name: str, *, download_dir: Path, label: str = "label", ignore: Sequence[str] = (), reading: Reading | None = None
+    name: str,
+    *,
+    download_dir: Path,
+    label: str = "label",
+    ignore: Sequence[str] = (),
+    reading: ReadOptions | None = None,
 ) -> Source:
     """Open a built-in data set, a Dataset factory, a folder, a zip or a table.
 
@@ -36,7 +41,7 @@ def open_source(
         return read_dataset(name)
     if not Path(name).exists() and (near := difflib.get_close_matches(Path(name).name.lower(), BUILT_IN, 1, 0.75)):
         raise ImmError(f"{name} does not exist. Did you mean the built-in data set {near[0]!r}?")
-    return read_path(Path(name), reading or Reading(label, ignore))
+    return read_path(Path(name), reading or ReadOptions(label, ignore))
 
 
 def with_test(source: Source, test: Source) -> Source:
@@ -51,11 +56,11 @@ def read_task(
 
     An empty class folder is a class without examples this time.
     """
-    sequence = one_task_each([read_path(path, Reading(label, ignore, skip_empty=True))], options)
+    sequence = one_task_each([read_path(path, ReadOptions(label, ignore, skip_empty=True))], options)
     return replace(sequence.tasks[0], name=path.name), sequence.preprocessing
 
 
-def read_path(path: Path, reading: Reading = AS_USUAL) -> Source:
+def read_path(path: Path, reading: ReadOptions = AS_USUAL) -> Source:
     """Read a table, or a folder or zip of class folders, of images with a table of their labels, or of one table."""
     if not path.exists():
         raise ImmError(f"{path} does not exist.")
@@ -83,7 +88,7 @@ def read_path(path: Path, reading: Reading = AS_USUAL) -> Source:
     return replace(source, name=str(path), files=Files(source.files.read, notes, unread))
 
 
-def _lists(table: File, reading: Reading, images: Tree, least: int) -> bool:
+def _lists(table: File, reading: ReadOptions, images: Tree, least: int) -> bool:
     """Whether a table labels at least this many of the images. One that does not is reported as unread."""
     try:
         frame = read_frame(table, [reading.label])
@@ -92,12 +97,12 @@ def _lists(table: File, reading: Reading, images: Tree, least: int) -> bool:
     return len(set(listed_images(frame, table, images, reading) or ())) >= least
 
 
-def _read_table(file: File, reading: Reading, beside: Tree) -> Source:
+def _read_table(file: File, reading: ReadOptions, beside: Tree) -> Source:
     frame = read_frame(file, [reading.label])
     features, names = split_labels(frame, reading, file)
     if not names:
         raise ImmError(f"{file} has no rows of data.")
     images = listed_images(features, file, beside, reading)
-    labelled = labelled_images(images, names) if images else group_by_class(Rows(features, reading, file), names)
+    labelled = labelled_images(images, names) if images else group_by_class(TableRows(features, reading, file), names)
     read = (str(file), *dict.fromkeys(map(str, images or ())))
     return Source(str(file), labelled, files=Files(read, unread=tuple(frame.attrs.get("unread", ()))))

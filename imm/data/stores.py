@@ -58,7 +58,7 @@ def worker_count() -> int:
     return min(cores, 8)
 
 
-class Reader(Protocol):
+class InputReader(Protocol):
     """Decodes inputs by row, to the compact form that their preprocessing finishes."""
 
     @property
@@ -126,7 +126,7 @@ class InputPool(ABC):
 class Decoded(InputPool):
     """A reader's inputs: decoded at first use and kept on the device, or streamed batch by batch."""
 
-    def __init__(self, reader: Reader, preprocessing: Preprocessing, *, stream: bool = False) -> None:
+    def __init__(self, reader: InputReader, preprocessing: Preprocessing, *, stream: bool = False) -> None:
         self.reader, self.preprocessing = reader, preprocessing
         self.shape, self.streams = preprocessing.shape or reader.shape, stream
         self.lengths = preprocessing.lengths(reader.inputs) if isinstance(reader, TensorReader) else None
@@ -234,7 +234,7 @@ def take(inputs: Inputs, rows: Tensor) -> Any:
 class _Chunks(Dataset[Any]):
     """Workers send back arrays, since tensors need shared memory, of which containers have little."""
 
-    def __init__(self, reader: Reader, chunks: Sequence[Tensor]) -> None:
+    def __init__(self, reader: InputReader, chunks: Sequence[Tensor]) -> None:
         self.reader, self.chunks = reader, [chunk.numpy() for chunk in chunks]
 
     def __len__(self) -> int:

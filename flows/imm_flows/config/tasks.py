@@ -148,9 +148,9 @@ class Tasks(Section):
         return sequence
 
     def _open(self, name: str, test: str | None, download_dir: Path) -> "Source":
-        from imm.data.options import Reading
+        from imm.data.options import ReadOptions
         from imm.data.sources import open_source, with_test
 
-        reading = Reading(self.label, self.ignore, self.columns, self.classes)
+        reading = ReadOptions(self.label, self.ignore, self.columns, self.classes)
         read = partial(open_source, download_dir=download_dir, reading=reading)
         return read(name) if test is None else with_test(read(name), read(test))

@@ -14,7 +14,7 @@ from imm.data.batches import LabelledBatch
 from imm.data.examples import Examples
 from imm.data.labelled import Source
 from imm.data.names import ColumnKind, folded
-from imm.data.options import Reading
+from imm.data.options import ReadOptions
 from imm.data.packing import packed, unpacked
 from imm.data.preprocessing import ImagePreprocessing, preprocessing_from_json
 from imm.data.sources import read_path, read_task
@@ -216,7 +216,7 @@ def _read_files(described: str) -> tuple[Source, LabelledBatch]:
     files = BatchFiles.model_validate_json(described)
     classes = (*files.declared, *files.known, *files.rename)
     with progress_bar("Reading the data"):
-        source = read_path(files.path, Reading(files.label, files.ignore, files.columns, classes, skip_empty=True))
+        source = read_path(files.path, ReadOptions(files.label, files.ignore, files.columns, classes, skip_empty=True))
         return source, LabelledBatch(source, files.known, files.rename)
 
 

@@ -7,7 +7,6 @@ import pandas as pd
 from mlflow.entities import Experiment, Run
 
 from imm.errors import ImmError
-from imm_flows.spreadsheets import write_csv as write_csv
 from imm_flows.store.records import KIND_TAG, LATEST_TAG
 from imm_flows.store.store import Store
 

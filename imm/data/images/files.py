@@ -21,7 +21,7 @@ from imm.data.images.pixels import ImagePreprocessing
 from imm.data.kind import Preprocessing, expect
 from imm.data.labelled import Items, Labelled, first_words, group_by_class
 from imm.data.options import Options
-from imm.data.stores import Decoded, InputPool, Reader, TensorReader, sha256, worker_count
+from imm.data.stores import Decoded, InputPool, InputReader, TensorReader, sha256, worker_count
 
 MAX_FITTED_SIDE = 128
 
@@ -118,7 +118,7 @@ class ImageArrays(Items):
         pixels = self.pixels.index_select(0, rows)
         if self._ready(preprocessing):
             return Decoded(TensorReader(pixels), preprocessing)
-        reader: Reader = _ImageReader(pixels, pixels, for_images(preprocessing))
+        reader: InputReader = _ImageReader(pixels, pixels, for_images(preprocessing))
         return Decoded(reader, preprocessing, stream=stream)
 
     def _ready(self, preprocessing: Preprocessing) -> bool:

@@ -10,13 +10,13 @@ from imm.data.images.files import labelled_images
 from imm.data.images.opening import is_image
 from imm.data.labelled import Files, Labelled, Source
 from imm.data.names import class_name, folded
-from imm.data.options import Reading
+from imm.data.options import ReadOptions
 from imm.errors import ImmError
 
 _PARTS = {"train": "train", "val": "validation", "valid": "validation", "validation": "validation", "test": "test"}
 
 
-def read_class_folders(path: Path, tree: Tree, reading: Reading) -> Source:
+def read_class_folders(path: Path, tree: Tree, reading: ReadOptions) -> Source:
     """Read class folders, or `train`, `test` and `val` folders of them. Files are hashed but not decoded."""
     notes = {parts: file for parts, file in tree.items() if is_note(parts[-1])}
     data = {parts: file for parts, file in tree.items() if parts not in notes}
@@ -28,7 +28,7 @@ def read_class_folders(path: Path, tree: Tree, reading: Reading) -> Source:
 
 
 class _Layout:
-    def __init__(self, reading: Reading, zipped: bool) -> None:
+    def __init__(self, reading: ReadOptions, zipped: bool) -> None:
         self.reading, self.zipped = reading, zipped
         self.known = set(map(folded, reading.classes))
         self.unread: list[str] = []

@@ -9,11 +9,11 @@ import pandas as pd
 from imm.data.folders import File, Tree, Zipped
 from imm.data.images.opening import is_image
 from imm.data.names import folded
-from imm.data.options import Reading
+from imm.data.options import ReadOptions
 from imm.errors import ImmError
 
 
-def listed_images(frame: pd.DataFrame, table: File, beside: Tree, reading: Reading) -> list[File] | None:
+def listed_images(frame: pd.DataFrame, table: File, beside: Tree, reading: ReadOptions) -> list[File] | None:
     """Each row's image, if a column names image files. `beside` has the images in or below the table's folder."""
     asked = set(map(folded, [*reading.ignore, *reading.columns]))
     columns = [

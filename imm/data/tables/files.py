@@ -16,7 +16,7 @@ import pandas as pd
 
 from imm.data.folders import MAX_UNPACKED_BYTES, File, open_file
 from imm.data.names import class_name, column_places, folded
-from imm.data.options import Reading
+from imm.data.options import ReadOptions
 from imm.data.tables.delimited import MAX_TITLE_ROWS, find_header, read_delimited
 from imm.data.tables.values import MISSING_MARKS
 from imm.errors import ImmError
@@ -51,7 +51,7 @@ def read_frame(file: File, expected: Sequence[str]) -> pd.DataFrame:
     return frame.set_axis(names, axis=1).loc[:, used]
 
 
-def split_labels(frame: pd.DataFrame, reading: Reading, where: object) -> tuple[pd.DataFrame, list[str]]:
+def split_labels(frame: pd.DataFrame, reading: ReadOptions, where: object) -> tuple[pd.DataFrame, list[str]]:
     """A table's other columns, and each row's class."""
     (place,) = column_places(frame.columns, [reading.label], where)
     features = frame.iloc[:, [other for other in range(frame.shape[1]) if other != place]]

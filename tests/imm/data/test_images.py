@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from imm.data.examples import concatenate
-from imm.data.options import Reading
+from imm.data.options import ReadOptions
 from imm.data.preprocessing import ImagePreprocessing
 from imm.data.sources import read_path, read_task
 from imm.data.tasks import Options, split_by_class
@@ -143,11 +143,11 @@ def test_folders_that_may_not_be_the_classes_are_refused_until_declared(tmp_path
     write_folder(tmp_path / "site_a", {"cat": 1, "dog": 1})
     with pytest.raises(ImmError, match="ambiguous: 'site_a' could be one class"):
         read_path(tmp_path)
-    assert read_path(tmp_path, Reading(classes=["cat"])).classes == ("cat", "dog")
+    assert read_path(tmp_path, ReadOptions(classes=["cat"])).classes == ("cat", "dog")
     write_folder(tmp_path / "site_b", {"cat": 1})
     with pytest.raises(ImmError, match="ambiguous: the class could be 'site_b', or 'cat'"):
         read_path(tmp_path)
-    assert read_path(tmp_path, Reading(classes=["site_a", "site_b"])).classes == ("site_a", "site_b")
+    assert read_path(tmp_path, ReadOptions(classes=["site_a", "site_b"])).classes == ("site_a", "site_b")
 
 
 def test_a_phones_photo_for_a_model_with_one_channel(tmp_path):

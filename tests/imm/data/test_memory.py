@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from imm.data.memory import as_frame, read_examples
-from imm.data.options import Options, Reading
+from imm.data.options import Options, ReadOptions
 from imm.data.unlabelled import frame_inputs
 from imm.errors import ImmError
 from tests.imm.data.samples import everything, write_folder
@@ -17,7 +17,7 @@ def test_an_array_and_a_frame_agree_and_a_later_batch_keeps_the_width():
     same = read_examples(pd.DataFrame(values[::-1], columns=["x0", "x1"]), torch.tensor(labels[::-1].copy()))
     assert (first.task.classes, first.task.train.digest) == (("0", "1"), same.task.train.digest)
     later = read_examples(
-        values + 1, ["CAT"] * 40, Options(preprocessing=first.preprocessing), Reading(classes=["cat"])
+        values + 1, ["CAT"] * 40, Options(preprocessing=first.preprocessing), ReadOptions(classes=["cat"])
     )
     assert later.task.classes == ("cat",)
     assert everything(later.task.train)[0].shape[1:] == first.preprocessing.shape

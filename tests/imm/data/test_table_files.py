@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from imm.data.options import Reading
-from imm.data.rows import Rows
+from imm.data.options import ReadOptions
+from imm.data.rows import TableRows
 from imm.data.sources import read_path
 from imm.data.tables.files import read_frame, split_labels
 from imm.data.tables.plain import numbers
@@ -13,9 +13,9 @@ SEMICOLONS = PLAIN.replace(",", ";").replace(".", ",")
 
 
 def read(path, ignore=()):
-    reading = Reading(ignore=ignore)
+    reading = ReadOptions(ignore=ignore)
     features, labels = split_labels(read_frame(path, ["label"]), reading, path)
-    return numbers(Rows(features, reading, path).frame, path).tolist(), labels
+    return numbers(TableRows(features, reading, path).frame, path).tolist(), labels
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_no_message_holds_a_cell(tmp_path, name):
 
 def test_a_declared_class_may_look_missing_and_a_text_may_have_lines(tmp_path):
     (tmp_path / "t.csv").write_text('text,label\n"Hello,\nmy card, the red one,\nis lost",NULL\nThanks,other\n')
-    assert read_path(tmp_path / "t.csv", Reading(classes=["NULL"])).classes == ("NULL", "other")
+    assert read_path(tmp_path / "t.csv", ReadOptions(classes=["NULL"])).classes == ("NULL", "other")
 
 
 def test_other_sheets_are_never_dropped_unseen(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from imm.data.examples import concatenate
 from imm.data.memory import as_frame, read_examples
 from imm.data.options import Options
-from imm.data.passes import by_length, in_order
+from imm.data.passes import in_order
 from imm.data.preprocessing import preprocessing_from_json
 from imm.data.text.hub import encoder_config
 from imm.data.unlabelled import frame_inputs
@@ -53,10 +53,9 @@ def test_padding_and_batch_size_change_nothing(encoder):
 
 def test_batches_hold_little_padding_and_every_example_once(encoder):
     train = read(messages(["card", "late"], 101), encoder, validation=0).task.train
-    for batches in (train.batches(8, seed=0), by_length(train).batches(8)):
-        masks = [inputs["attention_mask"] for inputs, _ in batches]
-        assert sorted(torch.cat([mask.sum(1) for mask in masks]).tolist()) == sorted(train.store.lengths.tolist())
-        assert sum(mask.sum() for mask in masks) > 0.95 * sum(mask.numel() for mask in masks)
+    masks = [inputs["attention_mask"] for inputs, _ in train.batches(8, seed=0)]
+    assert sorted(torch.cat([mask.sum(1) for mask in masks]).tolist()) == sorted(train.store.lengths.tolist())
+    assert sum(mask.sum() for mask in masks) > 0.95 * sum(mask.numel() for mask in masks)
 
 
 def test_a_stored_model_serves_strings_without_its_source(tmp_path):
