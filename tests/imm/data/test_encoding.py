@@ -22,7 +22,7 @@ def customers(count, seed=0):
         {
             "spend": random.normal(50, 10, count),
             "plan": random.choice(["basic", "pro"], count),
-            "joined": (np.datetime64("2024-01-01") + random.integers(0, 400, count)).astype(str),
+            "joined": (np.datetime64("2024-01-01") + random.integers(0, 400, count).astype("m8[D]")).astype(str),
             "active": random.random(count) < 0.5,
         }
     )

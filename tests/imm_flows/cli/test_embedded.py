@@ -35,7 +35,7 @@ def test_killed_in_task_two_then_finished_then_cached(
     finished = imm("run", study, "--csv", "out.csv")
     assert finished.returncode == 0, finished.stderr
     assert "Cached: 1 start, 1 train" in finished.stdout
-    assert all(line.endswith(" s)") for line in finished.stderr.splitlines())
+    assert all(line.endswith(" s)") for line in finished.stderr.splitlines()), finished.stderr
     assert not query(home / "mlflow.db", "SELECT 1 FROM runs WHERE status = 'RUNNING'")
 
     assert "Computed: nothing" in imm("run", study).stdout

@@ -67,6 +67,7 @@ def test_local_processes_end_with_a_killed_command_and_then_equal_the_serial_run
     assert digests(frame) == serial_digests(study, tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_equals_the_serial_run(pipeline, write_study, one_thread, tmp_path, monkeypatch):
     (tmp_path / "net.py").write_text(FATAL_MODEL)
     (tmp_path / "fuse").touch()
@@ -85,6 +86,13 @@ def test_a_cluster_that_loses_a_worker_equals_the_serial_run(pipeline, write_stu
             client.wait_for_workers(2, timeout=120)
             frame = run_study(study, dask=address)
             assert len(client.nthreads()) == 1
+        # Only the dead worker's own workspace can tell that its run is over.
+        assert len(query(pipeline / "mlflow.db", f"{TRAINING} AND status = 'RUNNING'")) == 1
+        for home in ("first", "second"):
+            with monkeypatch.context() as patch:
+                patch.setenv("IMM_HOME", str(tmp_path / home))
+                with Store() as store:
+                    store.close_abandoned()
         assert query(pipeline / "mlflow.db", f"{TRAINING} AND status = 'KILLED'")
         assert not query(pipeline / "mlflow.db", "SELECT 1 FROM runs WHERE status = 'RUNNING'")
         on_cluster = digests(frame)
