@@ -17,6 +17,7 @@ for _name, _value in {
     os.environ.setdefault(_name, _value)
 
 if TYPE_CHECKING:
+    from imm_flows.flows.merge_project import merge_project as merge_project
     from imm_flows.flows.remerge import remerge as remerge
     from imm_flows.flows.report import build_report as build_report
     from imm_flows.flows.study import run_study as run_study
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "run_study": "flows.study",
     "remerge": "flows.remerge",
+    "merge_project": "flows.merge_project",
     "build_report": "flows.report",
     "verify": "verification",
     "predict": "prediction",

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -149,3 +149,35 @@ def rollback(project: str, version: int | None) -> None:
     from imm_flows.projects import status
 
     click.echo(f"The champion is now version {status.rollback(project, version)}. Restart the service to serve it.")
+
+
+def merge_project(project: str, **changes: Any) -> None:
+    from imm_flows.projects.config import read_project
+
+    read_project(project)
+    prepare_prefect()
+    from imm_flows.flows import merge_project as flow
+
+    merged = flow.merge_project(project, **changes)
+    for note in merged.notes:
+        _say(note)
+    if merged.is_new:
+        click.echo(f"The champion is now version {merged.version}. Restart the service to serve it.")
+        click.echo(f"Run id: {merged.run_id}")
+    else:
+        click.echo(f"Nothing to change: the champion, version {merged.version}, is already so.")
+
+
+@click.command()
+@project_file
+@click.argument("batch")
+@click.option("--yes", is_flag=True, help="Erase it for good. Without this, only show what would go.")
+def erase(project: str, batch: str, yes: bool) -> None:
+    """Erase the statistics of a batch that is not in the champion, and the versions that hold them.
+
+    Take it out first with `imm merge PROJECT.yaml --without BATCH`.
+    """
+    from imm_flows.projects import erasure
+
+    for line in erasure.erase(project, batch, confirmed=yes):
+        _say(line)

@@ -1,6 +1,7 @@
 """The flow that merges stored posteriors again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -14,13 +15,15 @@ from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.steps.evaluate import Evaluate
 from imm_flows.steps.merge import Import, Merge
 from imm_flows.steps.recipes import options_of, rebuild
+from imm_flows.steps.replay import Request
 from imm_flows.steps.start import File
 from imm_flows.steps.tensors import open_posterior
-from imm_flows.store.records import Ref, Refs
+from imm_flows.store.records import Ref
 from imm_flows.store.store import UnreachableError
 from imm_flows.studies.config import short_name
 from imm_flows.studies.frames import results_frame
 from imm_flows.studies.options import option_names
+from imm_flows.studies.replay import replayed_result
 from imm_flows.studies.result import Result, stored_result
 from imm_flows.studies.sequence import STATISTICS
 
@@ -36,52 +39,71 @@ def remerge(
     scale: float | None = None,
     out: str | None = None,
     run_code: bool = False,
+    without: list[str] | None = None,
+    rename: list[str] | None = None,
+    drop: list[str] | None = None,
+    decay: float | None = None,
+    inputs: str | None = None,
 ) -> pd.DataFrame:
     """Merge a stored run's posteriors, or saved posterior files, and evaluate if the data is at hand.
 
     `tasks` picks some of them, numbered from 1. `out` gets the merged state dict. A run may name the user's
-    own model or Dataset code, which is imported only with `run_code`. `attrs` has the new `run_id`, and
-    under `not_evaluated` the reason if there are no accuracies.
+    own model or Dataset code, which is imported only with `run_code`. The options after that are those of
+    `merge_project`, for a run of auto. `attrs` has the new `run_id`, `notes` on what remains of tasks that were
+    left out, and under `not_evaluated` the reason if there are no accuracies.
     """
     sources = [str(one) for one in ([source] if isinstance(source, str | Path) else source)]
+    request = Request(without or (), rename or (), drop or (), decay, method, alpha, inputs)
     with flow_store() as store:
         found = None if are_files(sources) else stored_result(store, sources[0])
         run = Runner(store, found.device if found else "auto")
         stored = found or _imported(run, sources)
-        step = merge_step(stored, method, alpha, tasks, scale, run_code)
         evaluations: tuple[Ref, ...] = ()
         reason = None
         with run.trail() as trail:
-            weights = (run(step).ref,)
+            if stored.states:
+                if scale:
+                    raise ImmError(f"--scale is for task vectors, which {stored.learner} does not use.")
+                merged, notes = replayed_result(run, stored, request, tasks, run_code)
+            elif replace(request, method=None, alpha=None) != Request():
+                raise ImmError("--without, --rename, --drop, --decay and --inputs are for a project or a run of auto.")
+            else:
+                merged, notes = _merged(run, stored, merge_step(stored, method, alpha, tasks, scale, run_code)), ()
             if out:
-                open_posterior(store, weights).export(out)
+                open_posterior(store, merged.weights).export(out)
             try:
-                evaluations = (_evaluate(run, stored, weights, run_code),)
+                evaluations = (_evaluate(run, merged, run_code),)
             except UnreachableError:
                 raise
             except ImmError as error:
                 reason = str(error)
-            steps = (*(ref for source in step.inputs for ref in source), *(one.ref for one in trail.values()))
+            steps = (*merged.steps, *(one.ref for one in trail.values()))
         subset = f"tasks={','.join(map(str, tasks))}" if tasks else ""
+        variant = [stored.variant.partition("re-merged")[0].rstrip(", "), "re-merged", subset]
         changes = {
-            "merge": short_name(step.method),
-            "rule": step.method,
-            "rule_options": step.options,
-            "alpha": step.alpha,
-            "tuned": stored.tuned and (step.alpha == stored.alpha or "tuned_strength" in stored.settings),
-            "variant": ", ".join(
-                filter(None, [stored.variant.partition("re-merged")[0].rstrip(", "), "re-merged", subset])
-            ),
-            "settings": stored.settings | ({"scale": scale} if scale else {}),
-            "weights": weights,
+            "variant": ", ".join(filter(None, [*variant, *(request.described() if stored.states else ())])),
+            "settings": merged.settings | ({"scale": scale} if scale else {}),
             "evaluations": evaluations,
             "sweep": None,
             "steps": steps,
         }
-        result = run(stored.model_copy(update=changes).named())
+        result = run(merged.model_copy(update=changes).named())
         frame = results_frame(store, stored.study, [result.ref.run_id])
-    frame.attrs = {"run_id": result.ref.run_id, "alpha": step.alpha, "not_evaluated": reason}
+    frame.attrs = {"run_id": result.ref.run_id, "alpha": merged.alpha, "not_evaluated": reason, "notes": notes}
     return frame
+
+
+def _merged(run: Runner, stored: Result, step: Merge) -> Result:
+    changes = {
+        "merge": short_name(step.method),
+        "rule": step.method,
+        "rule_options": step.options,
+        "alpha": step.alpha,
+        "tuned": stored.tuned and (step.alpha == stored.alpha or "tuned_strength" in stored.settings),
+        "weights": (run(step).ref,),
+        "steps": tuple(ref for source in step.inputs for ref in source),
+    }
+    return stored.model_copy(update=changes)
 
 
 def are_files(sources: Sequence[str]) -> bool:
@@ -138,7 +160,9 @@ def _imported(run: Runner, paths: Sequence[str]) -> Result:
     return Result(study=FILES_EXPERIMENT, learner="files", merge="mode", weights=(), posteriors=posteriors)
 
 
-def _evaluate(run: Runner, stored: Result, weights: Refs, run_code: bool) -> Ref:
+def _evaluate(run: Runner, stored: Result, run_code: bool) -> Ref:
+    if any(new for link in stored.history for _, new in link.names):
+        raise ImmError("its classes were renamed, and the test data has the old names")
     stored.allow_code(run_code)
     assert stored.network
     step = Evaluate(
@@ -146,6 +170,6 @@ def _evaluate(run: Runner, stored: Result, weights: Refs, run_code: bool) -> Ref
         network=stored.network,
         splits=stored.test,
         task_identity=stored.task_identity,
-        weights=weights,
+        weights=stored.weights,
     )
     return run(step).ref

@@ -37,6 +37,7 @@ class Absorption:
         served = open_posterior(run.store, self.champion.weights) if self.champion else None
         self.known = tuple(served.classes) if served else ()
         self.preprocessing = served.details["preprocessing"] if served else None
+        self.renames = ledger.renames
         self.label = f"{project.name} · {batch.name}"
 
     def __call__(self) -> Decision:
@@ -45,7 +46,7 @@ class Absorption:
         earlier = read_fingerprints(self.run.store, kept)
         try:
             seen = np.concatenate(list(earlier.values())) if earlier else ()
-            read = read_batch(self.project, self.batch.path, self.preprocessing, self.known, seen=seen)
+            read = read_batch(self.project, self.batch.path, self.preprocessing, self.known, self.renames, seen)
             if read.examined and not self.champion:
                 _check_starting_classes(read.examined)
         except ImmError as error:
@@ -133,7 +134,8 @@ class Absorption:
     def _holdout(self, examined: Examined) -> Split | None:
         if not (self.project.holdout and self.champion):
             return None
-        kept = read_batch(self.project, self.project.holdout, examined.preprocessing, self.known, held_out=0).examined
+        path = self.project.holdout
+        kept = read_batch(self.project, path, examined.preprocessing, self.known, self.renames, held_out=0).examined
         return kept.train if kept else None
 
     def _observed(self, read: ReadBatch) -> Observation:

@@ -88,11 +88,11 @@ def commit(run: Runner, registry: Registry, batch: Batch, decision: Decision) ->
     champion = Update.model_validate(run.store.record(parent.run_id).step).state if parent else None
     kept, superseded = (decision.state, champion) if decision.verdict == "absorbed" else (champion, decision.state)
     if kept and superseded:
-        _drop_running_sums(run.store, superseded, kept)
+        drop_running_sums(run.store, superseded, kept)
     return committed
 
 
-def _drop_running_sums(store: Store, superseded: StoredState, kept: StoredState) -> None:
+def drop_running_sums(store: Store, superseded: StoredState, kept: StoredState) -> None:
     """They follow from each batch's own tensors, so only the champion's need to take space."""
     needed = {ref.run_id for ref in (*kept.weights, *kept.statistics["moments"])}
     for ref in (*superseded.weights, *superseded.statistics["moments"]):

@@ -20,8 +20,9 @@ from imm_flows.store.store import Store
 
 # What became of a batch.
 Verdict = Literal["absorbed", "duplicate", "held", "rejected", "bad"]
-# A re-merge, a return to an earlier model, a version deleted in MLflow, a mended registry, and a new inbox.
-Event = Literal["merged", "rollback", "deleted", "repaired", "inbox"]
+# A re-merge, a return to an earlier model, a version deleted in MLflow, a mended registry, a new inbox, and the
+# erasure of a batch.
+Event = Literal["merged", "rollback", "deleted", "repaired", "inbox", "erased"]
 
 TURNED_DOWN = ("held", "rejected", "bad")
 MAKES_MODEL = ("absorbed", "merged")
@@ -55,9 +56,11 @@ class Entry(BaseModel):
     inbox_from_home: str = ""
     """The same folder as seen from the workspace, which does not change when the two are moved together."""
     without: tuple[int, ...] = ()
-    """The entries whose batches a re-merge leaves out."""
+    """The entries whose batches a re-merge leaves out, or an erasure is about."""
     renames: dict[str, str] = {}
     drops: tuple[str, ...] = ()
+    erased: tuple[int, ...] = ()
+    """The entries whose models an erasure removes."""
 
 
 class OvertakenError(ImmError):
@@ -87,6 +90,14 @@ def champion_after(entries: Sequence[Entry]) -> int | None:
     """The number of the entry whose model is the champion once these have happened."""
     last = next((one for one in reversed(entries) if one.verdict in (*MAKES_MODEL, "rollback")), None)
     return last and (last.parent if last.verdict == "rollback" else last.number)
+
+
+def entries_named(entries: Sequence[Entry], name: str) -> list[Entry]:
+    """Those of one batch, which a user names as `imm status` does, or by a run id that it shows."""
+    found = [entry for entry in entries if entry.digest and name in (entry.batch, entry.run_id)]
+    if len(different := {entry.digest: entry.run_id for entry in found}) > 1:
+        raise ImmError(f"Several batches were named '{name}'. Give the run id of one: {', '.join(different.values())}.")
+    return found
 
 
 class Ledger:
@@ -138,6 +149,19 @@ class Ledger:
         return [entry for entry in ancestry if entry.verdict == "absorbed" and entry.number not in left_out]
 
     @property
+    def renames(self) -> dict[str, str]:
+        """The class that each label stands for after the champion's re-merges. A name in use stands for itself."""
+        names: dict[str, str] = {}
+        for renames in (entry.renames for entry in reversed(self.ancestry)):
+            names = {old: renames.get(new, new) for old, new in names.items()} | renames
+            names = {old: new for old, new in names.items() if old not in renames.values()}
+        return names
+
+    @property
+    def erased(self) -> set[int]:
+        return {number for entry in self.entries for number in entry.erased}
+
+    @property
     def versions(self) -> dict[int, int]:
         """The version of each model that is in the registry, by the number of the entry that made it."""
         versions = {}
@@ -147,6 +171,8 @@ class Ledger:
                 versions[maker] = entry.version
                 if entry.verdict == "deleted":
                     del versions[maker]
+            for maker in entry.erased:
+                versions.pop(maker, None)
         return versions
 
     @property

@@ -9,7 +9,7 @@ from imm_flows.projects.inbox import Batch, batches_in
 from imm_flows.projects.ledger import TURNED_DOWN, Entry, Ledger, storable
 from imm_flows.projects.ownership import check_inbox
 from imm_flows.projects.registry import Registry, open_project
-from imm_flows.store.records import json_digest
+from imm_flows.store.records import ERASED_TAG, json_digest
 from imm_flows.store.store import Store
 
 PENDING = "pending"
@@ -61,12 +61,19 @@ def _recorded(entry: Entry, ledger: Ledger, batch: Batch | None) -> Standing:
     learnt = next((one for one in ledger.lineage if one.examples == entry.examples), None)
     if learnt is None:
         state = "left out" if any(one.examples == entry.examples for one in ledger.ancestry) else "rolled back"
-        return Standing(name, state, "not in the champion", entry.run_id, batch)
+        return Standing(name, state, _erasure_of(entry, ledger) or "not in the champion", entry.run_id, batch)
     version = f"version {ledger.versions.get(learnt.number, learnt.version)}"
     if learnt.batch != name or learnt.digest != entry.digest:
         return Standing(name, "duplicate", f"absorbed as {learnt.batch}, {version}", learnt.run_id, batch)
     note = f"{version}, accepted against the gate" if learnt.accepted else version
     return Standing(name, "absorbed", note, learnt.run_id, batch)
+
+
+def _erasure_of(entry: Entry, ledger: Ledger) -> str:
+    later = [one for one in ledger.entries[entry.number :] if one.verdict == "erased" and entry.number in one.without]
+    if not later:
+        return ""
+    return "erased" if ledger.progress(f"{ERASED_TAG}.{later[-1].number}") else "partly erased; run `imm erase` again"
 
 
 def _why_keep(entry: Entry, registry: Registry, batch: Batch) -> str:
@@ -116,6 +123,8 @@ def rollback(project: str | Path, version: int | None = None) -> int:
             known = ", ".join(map(str, sorted(ledger.makers))) or "none"
             raise ImmError(f"{settings.name} has no version {version}. It has: {known}.")
         target = earlier[0] if version is None else ledger.makers[version]
+        if target.number in ledger.erased:
+            raise ImmError(f"Version {target.version} was erased. `--to` names another.")
         # Never go back to a model whose files are gone.
         store.check_all(store.record(target.run_id).step)
         entry = registry.commit(

@@ -52,8 +52,12 @@ def history(observed: Sequence[tuple[Entry, Observation]]) -> Iterator[tuple[obj
 
 
 def of_champion(ledger: Ledger, observed: Sequence[tuple[Entry, Observation]]) -> list[tuple[Entry, Observation]]:
-    """The observations of the updates that led to the champion, the oldest first."""
-    ancestry = {entry.number for entry in ledger.ancestry}
+    """The observations of the updates that led to the champion, the oldest first.
+
+    Those before a re-merge may be of classes and batches that it took out.
+    """
+    merged = next((entry.number for entry in ledger.ancestry if entry.verdict == "merged"), 0)
+    ancestry = {entry.number for entry in ledger.ancestry if entry.number >= merged}
     return [(entry, seen) for entry, seen in observed if entry.number in ancestry]
 
 

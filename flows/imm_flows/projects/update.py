@@ -11,6 +11,7 @@ from imm_flows.projects.ledger import TURNED_DOWN, Verdict, experiment_of, stora
 from imm_flows.projects.observation import Observation
 from imm_flows.projects.ownership import other_inbox
 from imm_flows.projects.registry import open_project
+from imm_flows.steps.history import StoredContribution
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Pointer, Values
 from imm_flows.steps.task_runner import StoredState
@@ -19,6 +20,7 @@ from imm_flows.store.records import STEPS_EXPERIMENT, Ref, Refs
 from imm_flows.store.store import Store
 
 _NOT_SHOWN: dict[str, object] = {"network": None, "observation": None, "state": None, "records": {}, "fingerprints": {}}
+_NOT_SHOWN["history"] = ()
 
 
 class Update(Pointer):
@@ -41,6 +43,8 @@ class Update(Pointer):
     """The candidate, as far as answering needs it."""
     state: StoredState | None = None
     """All that the next update builds on."""
+    history: tuple[StoredContribution, ...] = ()
+    """What a re-merge is made of, for the next one to start from."""
     records: dict[str, ClassRecord] = {}
     fingerprints: dict[str, Ref] = {}
     """Those of each batch in the model, by its entry's `examples`."""

@@ -26,6 +26,7 @@ WORKSPACE_TAG = "imm.workspace"
 FLOW_TAG = "prefect.flow_name"
 RECLAIMED_TAG = "imm.reclaimed"
 DROPPED_TAG = "imm.dropped"
+ERASED_TAG = "imm.erased"
 LATEST_TAG = "imm.latest"
 
 

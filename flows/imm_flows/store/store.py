@@ -27,6 +27,7 @@ from imm_flows.store.failures import UnreachableError as UnreachableError
 from imm_flows.store.records import (
     DIGEST_TAG,
     DROPPED_TAG,
+    ERASED_TAG,
     FILE_TAG,
     KEY_TAG,
     KIND_TAG,
@@ -188,7 +189,8 @@ class Store:
         """A local file with the step's tensors, checked against their digest, or None if they were dropped."""
         if (path := self._verified.get((ref.run_id, TENSORS_FILE))) and path.exists():
             return path
-        run = self.resolve(ref)
+        if ERASED_TAG in (run := self.resolve(ref)).data.tags:
+            raise ImmError(f"The {ref.kind} run {ref.run_id} was erased by `imm erase`.")
         return None if DROPPED_TAG in run.data.tags else self.file(run, TENSORS_FILE)
 
     def drop_tensors(self, ref: Ref) -> None:
@@ -213,7 +215,7 @@ class Store:
     def check(self, run: Run) -> None:
         """Raise unless each of the run's artifacts matches its digest. Tensors that were dropped are no loss."""
         dropped = {FILE_TAG + TENSORS_FILE} if DROPPED_TAG in run.data.tags else set()
-        for tag in {FILE_TAG + RECORD_FILE, *run.data.tags} - dropped:
+        for tag in {FILE_TAG + RECORD_FILE, *(() if ERASED_TAG in run.data.tags else run.data.tags)} - dropped:
             if tag.startswith(FILE_TAG):
                 self.file(run, tag.removeprefix(FILE_TAG))
 

@@ -78,7 +78,7 @@ class Survey:
 
 def _is_root(run: Run) -> bool:
     """All that an update finished stays, even if deleted: its data may be gone, and MLflow can restore a run."""
-    if run.data.tags.get(FLOW_TAG) == "imm-update":
+    if run.data.tags.get(FLOW_TAG) == "imm-update" or run.data.tags[KIND_TAG] == "update":
         return bool(run.info.status == "FINISHED")
     return run.data.tags[KIND_TAG] in ("result", "report", "study") and is_live(run)
 

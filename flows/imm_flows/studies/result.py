@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from imm.errors import ImmError
 from imm.evaluation.matrix import AccuracyMatrix
 from imm_flows.steps.data import Split
+from imm_flows.steps.history import StoredContribution
 from imm_flows.steps.network import Network
 from imm_flows.steps.recipes import Described
 from imm_flows.steps.step import Pointer, Values
@@ -39,6 +40,8 @@ class Result(Pointer):
     """The learner's class and options."""
     states: tuple[StoredState, ...] = ()
     """The state after each task, if the learner brings its own merge."""
+    history: tuple[StoredContribution, ...] = ()
+    """What its one state is made of, once such a learner was merged again."""
     rule: str = ""
     """The merge as the study named it, with its file if it is the user's own."""
     rule_options: dict[str, Any] = {}
@@ -110,6 +113,8 @@ class Result(Pointer):
 
 def stored_result(store: Store, run_id: str) -> Result:
     record = store.record(run_id)
+    if record.ref.kind == "update":
+        raise ImmError(f"Run {run_id} is an update of the project {record.step['project']}. Name its file instead.")
     if record.ref.kind != Result.kind:
         raise ImmError(f"Run {run_id} is one {record.ref.kind} step, not a result. `imm runs` lists the results.")
     return Result.model_validate(record.step)

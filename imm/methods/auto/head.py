@@ -27,23 +27,17 @@ class SetHead(Derivation):
     """Write the head into the network's own last layer."""
     network_only: bool = False
     """Answer with the network's own logits alone, as the paper does."""
-    renames: tuple[tuple[str, str], ...] = ()
-    """The names that the network's outputs have been given since it was trained."""
 
     def derive(self, *inputs: Posterior) -> Posterior:
         weights, summed, calibrated = inputs
         moments, calibration = Moments.of(summed), Calibration.of(calibrated)
         discriminant = Discriminant(moments, calibration.ridge, self.least_examples)
         served, (weight, bias) = discriminant.served, discriminant.rows(calibration.spread)
-        outputs = [dict(self.renames).get(name, name) for name in weights.classes]
         own, trust = self.weights(calibration)
-        if len(set(outputs)) < len(outputs) and not self.network_only:
-            # The network still tells joined classes apart, so no output of its stands for them.
-            own, trust = calibration.alone, 0.0
         head = {
             "weight": own * weight,
             "bias": (own * bias + self.offset(moments)).masked_fill(~served, NEVER),
-            "rows": rows_of(outputs, moments.classes),
+            "rows": rows_of(weights.classes, moments.classes),
             "trust": trust * served,
         }
         details = {"unserved": [name for name, one in zip(moments.classes, served, strict=True) if not one]}

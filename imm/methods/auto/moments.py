@@ -47,13 +47,9 @@ class SumMoments(Derivation):
 
     kind = "sum"
     decay: float = 1.0
-    renames: tuple[tuple[str, str], ...] = ()
-    drops: tuple[str, ...] = ()
 
     def derive(self, *inputs: Posterior) -> Posterior:
         moments = Moments.of(inputs[0]).decayed(self.decay)
         for one in inputs[1:]:
             moments = moments + Moments.of(one) if one.classes else Drift.of(one)(moments)
-        if self.renames:
-            moments = moments.renamed(dict(self.renames))
-        return (moments.without(self.drops) if self.drops else moments).stored()
+        return moments.stored()

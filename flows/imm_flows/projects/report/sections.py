@@ -25,6 +25,7 @@ VERDICTS = {
     "deleted": "A version was deleted in MLflow.",
     "repaired": "The model registry was brought back into line with this history.",
     "inbox": "The project moved to another inbox.",
+    "erased": "A batch's statistics were erased, with the versions that held them.",
 }
 
 

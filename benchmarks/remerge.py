@@ -1,0 +1,98 @@
+"""Take a mislabelled batch out of a project, and compare with a project that never had it.
+
+    python -m benchmarks.remerge letter/new banking77/new gtsrb/mixed
+
+The stream comes in eight batches. Each label of the third is drawn at random from the classes of the first three.
+Whatever the gate stops is accepted, the inbox is deleted, and accuracy is measured on the part `val`.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.streams import Part, batches_of, read_part
+
+BATCHES, WRONG, INPUTS = 8, 2, 600
+
+
+def measure(stream, seed, folder):
+    def imm(*words, check=True):
+        environment = os.environ | {"IMM_HOME": str(folder / "home")}
+        command = [sys.executable, "-m", "imm_flows", *map(str, words)]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        if check and done.returncode:
+            sys.exit(done.stdout + done.stderr)
+        return done
+
+    def saved(part, name):
+        part.save(folder / name)
+        return name if (folder / name).is_dir() else f"{name}.csv"
+
+    def absorb(project, batches):
+        """Return the batches that the gate stopped."""
+        (folder / project).mkdir()
+        (folder / f"{project}.yaml").write_text(f"name: {project}\ninbox: {project}\nsettle_seconds: 0\nseed: {seed}")
+        stopped = []
+        # The third batch is in the model before the later ones come.
+        for numbers in (range(WRONG + 1), range(WRONG + 1, BATCHES)):
+            for number in batches.keys() & numbers:
+                saved(batches[number], f"{project}/week-{number + 1}")
+            if (done := imm("update", f"{project}.yaml", check=False)).returncode:
+                if not (names := re.findall(r"Batch (\S+) is (?:rejected|held)", done.stderr)):
+                    sys.exit(done.stderr)
+                stopped += names
+                imm("update", f"{project}.yaml", *(f"--accept={name}" for name in names))
+        shutil.rmtree(folder / project)
+        (folder / project).mkdir()
+        return stopped
+
+    def report(title, project):
+        imm("predict", f"{project}.yaml", scored, "--csv", "out.csv")
+        found = pd.read_csv(folder / "out.csv", dtype={"prediction": str}, keep_default_na=False)
+        truth = validation.labels if scored.endswith(".csv") else found["input"].str.partition("/")[0]
+        right = found["prediction"] == truth
+        error = (found["probability"] - right).groupby((found["probability"] * 15).astype(int).clip(upper=14)).sum()
+        print(
+            f"{stream}, {title}: {right.mean():.2%}, calibration error {error.abs().sum() / len(found):.1%}", flush=True
+        )
+
+    batches, random = dict(enumerate(batches_of(stream, seed, BATCHES))), np.random.default_rng(seed)
+    known = np.unique(np.concatenate([batches[number].labels for number in range(WRONG + 1)]))
+    wrong = Part(batches[WRONG].inputs, random.choice(known, len(batches[WRONG].labels)))
+    # Classes that only the third batch had are in neither project, so they are not scored.
+    others = {number: batch for number, batch in batches.items() if number != WRONG}
+    validation, train = (read_part(stream.partition("/")[0], part) for part in ("val", "train"))
+    validation = validation[np.isin(validation.labels, np.concatenate([one.labels for one in others.values()]))]
+    scored = saved(validation, "val")
+    inputs = saved(train[random.permutation(len(train.labels)) < INPUTS], "inputs")
+
+    print(f"{stream}: the gate stopped {absorb('mislabelled', batches | {WRONG: wrong})}", flush=True)
+    report("with the mislabelled batch", "mislabelled")
+    name = f"week-{WRONG + 1}{Path(scored).suffix}"
+    print(printed := imm("merge", "mislabelled.yaml", "--without", name).stdout, end="")
+    report("taken out", "mislabelled")
+    if "--inputs" in printed:
+        print(imm("merge", "mislabelled.yaml", "--inputs", inputs).stdout, end="")
+        report("taken out, with inputs", "mislabelled")
+    print(f"{stream}: the gate stopped {absorb('clean', others)}", flush=True)
+    report("never had it", "clean")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("streams", nargs="+")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="Leave the projects in this folder.")
+    given = parser.parse_args()
+    for stream in given.streams:
+        with tempfile.TemporaryDirectory() as scratch:
+            (folder := (given.keep or Path(scratch)).absolute() / stream.replace("/", "-")).mkdir(parents=True)
+            measure(stream, given.seed, folder)
