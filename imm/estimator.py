@@ -19,7 +19,7 @@ from imm.data.text.hub import encoder_config
 from imm.errors import ImmError
 from imm.evaluation.bounds import Gate
 from imm.evaluation.checks import Check, ClassRecord
-from imm.evaluation.predictor import Predictor
+from imm.evaluation.predictor import Predictor, served_classes
 from imm.hardware import pick_device
 from imm.methods.auto.judging import judge
 from imm.methods.auto.method import LEAST_SERVED, with_preprocessing
@@ -185,14 +185,13 @@ class IncrementalClassifier:
         labels: dict[str, Any],
     ) -> None:
         model = _model_of(state)
-        names = [name for name in model.classes if name not in model.details["unserved"]]
-        classifier = restore(network, model).eval()
-        self._predictor = Predictor(classifier, preprocessing_from_json(preprocessing), dict(enumerate(model.classes)))
+        classifier, served = restore(network, model).eval(), served_classes(model)
+        self._predictor = Predictor(classifier, preprocessing_from_json(preprocessing), served)
         self.state_, self.records_, self._described = state, records, described
         self._labels: dict[str, Any] = {name: labels.get(name, name) for name in model.classes}
-        values = np.array([self._labels[name] for name in names])
+        values = np.array([self._labels[name] for name in served.values()])
         self.classes_: NDArray[Any] = np.sort(values)
-        self._order = [model.classes.index(names[row]) for row in values.argsort()]
+        self._order = values.argsort().tolist()
 
     def _answers(self, X: Any) -> tuple[torch.Tensor, torch.Tensor]:
         self._check_fitted()

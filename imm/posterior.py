@@ -155,11 +155,13 @@ class Posterior:
         if self.readout:
             state = {f"backbone.{name}": tensor for name, tensor in state.items()} | dict(self.readout)
         details = {name: value for name, value in self.details.items() if name != "state"}
-        write_tensors(state, Path(path), {"imm.model": json.dumps({"classes": self.classes, **details})})
+        layout = {"head": self.head, "readout": bool(self.readout)}
+        header = {"classes": self.classes, **details, "layout": layout}
+        write_tensors(state, Path(path), {"imm.model": json.dumps(header)})
 
     @classmethod
     def load(cls, *paths: str | PathLike[str]) -> "Posterior":
-        """Open a saved posterior lazily. Further files add to the first, and replace what it also holds."""
+        """Open a saved or exported posterior lazily. Further files add to the first, and replace what it also holds."""
         return reduce(or_, (_open(Path(path).absolute()) for path in paths))
 
 
@@ -181,6 +183,8 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, st
 def _open(path: Path) -> Posterior:
     file = _OpenFile(path)
     metadata = file.tensors.metadata() or {}
+    if "imm.model" in metadata:
+        return _exported(file, json.loads(metadata["imm.model"]))
     if "imm" not in metadata:
         raise ImmError(f"{path} holds plain tensors, not a posterior. Write it with Posterior.save.")
     header = json.loads(metadata["imm"])
@@ -192,6 +196,15 @@ def _open(path: Path) -> Posterior:
         groups[group][name] = _InFile(file, key, Size(file.tensors.get_slice(key).get_shape()))
     groups["mean"] |= {alias: groups["mean"][name] for alias, name in header["tied"].items() if name in groups["mean"]}
     return Posterior(**header | {group: Tensors(items) for group, items in groups.items()})
+
+
+def _exported(file: _OpenFile, details: dict[str, Any]) -> Posterior:
+    layout, classes = details.pop("layout", {"head": (), "readout": False}), details.pop("classes")
+    state = {key: _InFile(file, key, Size(file.tensors.get_slice(key).get_shape())) for key in file.tensors.keys()}  # noqa: SIM118
+    start = "backbone." * layout["readout"]
+    mean = Tensors({key.removeprefix(start): item for key, item in state.items() if key.startswith(start)})
+    readout = Tensors({key: item for key, item in state.items() if not key.startswith(start)})
+    return Posterior(mean, readout=readout, classes=classes, head=layout["head"], details=details)
 
 
 def _tied_names(state: Mapping[str, Tensor]) -> dict[str, str]:

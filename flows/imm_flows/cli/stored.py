@@ -1,11 +1,13 @@
 """Commands that read what is stored."""
 
+import sys
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
 import click
 
+from imm.errors import ImmError
 from imm_flows.cli.arguments import output_file
 
 
@@ -57,12 +59,20 @@ def runs(study: str | None, limit: int) -> None:
         click.echo(f"These are the newest {limit}; --limit shows more.")
 
 
+_task = click.option("--task", type=int, help="The task, from 1, for a model with a head for each.")
+
+
 @click.command()
 @click.argument("model")
 @click.argument("inputs", metavar="INPUT")
-@click.option("--task", type=int, help="The task, from 1, for a model with a head for each.")
+@_task
+@click.option("--top", default=1, type=click.IntRange(1), metavar="K", help="Give the K likeliest classes.")
+@click.option("--probabilities", is_flag=True, help="Give the probability of every class.")
+@click.option("--novelty", is_flag=True, help="Print how unlike anything seen each input is. --csv always has it.")
 @click.option("--csv", callback=output_file, metavar="FILE", help="Write the predictions here instead.")
-def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None:
+def predict(
+    model: str, inputs: str, task: int | None, top: int, probabilities: bool, novelty: bool, csv: Path | None
+) -> None:
     """Name the class of an image, a folder of images or a table's rows.
 
     Prints a line for each input: its name, its class and that class's probability.
@@ -74,21 +84,35 @@ def predict(model: str, inputs: str, task: int | None, csv: Path | None) -> None
 
     if csv and csv.exists() and Path(inputs).exists() and csv.samefile(inputs):
         raise click.BadParameter("it would overwrite the input", param_hint="--csv")
-    frame = prediction.predict(model, inputs, task)
+    # Printed lines have no header, so there each probability follows its class's name.
+    ranked = probabilities and not csv
+    frame = prediction.predict(model, inputs, task, sys.maxsize if ranked else top, probabilities and not ranked)
+    if novelty and "novelty" not in frame:
+        raise ImmError("This model has no measure of novelty. Models of `auto` have one, unless `plain_head` is set.")
     if csv:
         write_csv(frame, csv)
         click.echo(f"Wrote {len(frame)} predictions to {csv}.")
-    else:
-        rows = frame[["input", "prediction", "probability"]].itertuples(index=False)
-        click.echo("\n".join(f"{printable(item)}\t{printable(name)}\t{chance:.3f}" for item, name, chance in rows))
+        return
+    if novelty:
+        frame["novel"] = frame["novel"].map({True: "novel", False: "ordinary"})
+    rows = frame.drop(columns=[] if novelty else ["novelty", "novel"], errors="ignore").to_numpy(object)
+    lines = ("\t".join(printable(cell) if isinstance(cell, str) else f"{cell:.3f}" for cell in row) for row in rows)
+    click.echo("\n".join(lines))
 
 
 @click.command()
 @click.argument("model")
 @click.argument("file", callback=output_file)
-def export(model: str, file: Path) -> None:
-    """Write a stored model's state dict as safetensors. MODEL is a run id or a project file."""
+@_task
+def export(model: str, file: Path, task: int | None) -> None:
+    """Write a whole model as .onnx, .pt2 or .safetensors, and check it. MODEL is a run id or a project file.
+
+    The class names, categories and tokeniser go into files beside it. For .onnx and .pt2, a model that is your own
+    code is imported.
+    """
+    if file.suffix.lower() not in (".onnx", ".pt2", ".safetensors"):
+        raise click.BadParameter("its name must end in .onnx, .pt2 or .safetensors", param_hint="FILE")
     from imm_flows import prediction
 
-    prediction.export(model, file)
-    click.echo(f"Wrote {file}.")
+    first, *beside = prediction.export(model, file, task)
+    click.echo(f"Wrote {first}, and checked it against the model. Beside it: {', '.join(one.name for one in beside)}.")

@@ -65,7 +65,7 @@ class Column:
         column = self
         if self.kind == "date" and (shown := day_comes_first(cells)) is not None:
             column = replace(self, day_first=shown)
-        values, codes = column._values(cells, mark, where), list(self.codes)
+        values, codes = column.values(cells, mark, where), list(self.codes)
         if slots.left and self._needs_code(values):
             codes.append(NumberCode.fit(values, slots.used, min(room, slots.left)))
             slots.take(codes[-1].width)
@@ -85,16 +85,24 @@ class Column:
         """Two values for each code, and the slots that each cell sets to one, with -1 for none."""
         if self.kind == "category":
             places, names = categories_of(cells)
-            own = np.array([self.categories.get(name, -1) for name in names] + [-1])
-            shared = np.array([self.buckets[zlib.crc32(name.encode()) % len(self.buckets)] for name in names] + [-1])
-            shared[(own >= 0) & (own < self.buckets[0])] = -1
-            shared[-1] = -1 if self.flag is None else self.flag
+            own, shared = self.slots_of(names)
             return [], [own[places], shared[places]]
-        values = self._values(cells, mark, where)
+        values = self.values(cells, mark, where)
         coded = [part for code in self.codes for part in code.encode(_part_of(values, code.part))]
         return coded, [np.where(np.isnan(values), -1 if self.flag is None else self.flag, -1)]
 
-    def _values(self, cells: pd.Series, mark: str, where: object) -> Values:
+    def slots_of(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Each category's own slot and its shared one, or -1, and last those of a blank."""
+        own = np.array([self.categories.get(name, -1) for name in names] + [-1])
+        shared = np.array([self.buckets[self.bucket_of(name)] for name in names] + [-1])
+        shared[(own >= 0) & (own < self.buckets[0])] = -1
+        shared[-1] = -1 if self.flag is None else self.flag
+        return own, shared
+
+    def bucket_of(self, name: str) -> int:
+        return zlib.crc32(name.encode()) % len(self.buckets)
+
+    def values(self, cells: pd.Series, mark: str, where: object) -> Values:
         parsed = parse_dates(cells, self.day_first, where) if self.kind == "date" else parse_numbers(cells, mark)
         return checked(parsed, cells, self.kind, where)
 

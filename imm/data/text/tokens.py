@@ -1,6 +1,7 @@
 """How a row's text, and any columns beside it, become a text model's inputs."""
 
 from collections.abc import Collection, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Self
@@ -81,22 +82,33 @@ class TextPreprocessing(Preprocessing):
         return notes
 
     def encode(self, frame: pd.DataFrame, where: object) -> dict[str, Tensor]:
+        tokens = self.tokens(frame, where)
+        return {"tokens": tokens, **({"columns": self.table.encode(frame, where)} if self.table.width else {})}
+
+    def tokens(self, frame: pd.DataFrame, where: object) -> Tensor:
         # A tokeniser that adds no marks gives an empty text no token, and a mean needs one.
         texts = [np.array(text.ids or [0], np.int32) for text in self._tokenised(frame, where)]
         tokens = np.full((len(texts), max(map(len, texts), default=1)), _PADDING, np.int32)
         for row, ids in zip(tokens, texts, strict=True):
             row[: len(ids)] = ids
-        columns = {"columns": self.table.encode(frame, where)} if self.table.width else {}
-        return {"tokens": torch.from_numpy(tokens), **columns}
+        return torch.from_numpy(tokens)
 
     def lengths(self, encoded: Mapping[str, Tensor]) -> Tensor:
         return (encoded["tokens"] != _PADDING).sum(1)
 
     def finish(self, encoded: Mapping[str, Tensor]) -> dict[str, Tensor]:
         lengths = encoded["lengths"] if "lengths" in encoded else self.lengths(encoded)
-        tokens = encoded["tokens"][:, : int(lengths.max())].long()
         columns = {"columns": self.table.finish(encoded["columns"])} if self.table.width else {}
-        return {"input_ids": tokens.clamp(min=0), "attention_mask": (tokens != _PADDING).long(), **columns}
+        return self.masked(encoded["tokens"][:, : int(lengths.max())]) | columns
+
+    def masked(self, tokens: Tensor) -> dict[str, Tensor]:
+        return {"input_ids": tokens.long().clamp(min=0), "attention_mask": (tokens != _PADDING).long()}
+
+    def standard_tokenizer(self) -> str:
+        """A `tokenizers` file that cuts and pads a batch of texts as this does."""
+        tokenizer = copy(_tokenizer(self.tokenizer, self.max_tokens))
+        tokenizer.enable_padding(pad_id=0, pad_token=tokenizer.id_to_token(0))
+        return str(tokenizer.to_str())
 
     @property
     def _text_columns(self) -> tuple[ServedColumn, ...]:

@@ -1,0 +1,1 @@
+"""A whole model as one graph, for ONNX Runtime or plain PyTorch."""
