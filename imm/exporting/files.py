@@ -4,6 +4,8 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,8 @@ def export_graph(predictor: Predictor, file: Path, input_shape: Sequence[int] | 
         raise ImmError(f"The name {file.name} must end in {' or '.join(GRAPHS)}.")
     if not predictor.classes:
         raise ImmError("No class has enough examples to be served yet.")
-    graph = Graph(predictor, input_shape)
+    model: Any = deepcopy(predictor.model)
+    graph = Graph(replace(predictor, model=model.to("cpu", memory_format=torch.contiguous_format)), input_shape)
     described = {"classes": list(predictor.classes.values()), **graph.intake.describe()}
     described |= {"novel_above": NOVEL_ABOVE} if predictor.has_novelty else {}
     with _staged(file, described, predictor.preprocessing) as (staged, written):

@@ -105,12 +105,12 @@ class Graph(nn.Module):
 def session_of(model: Path | bytes) -> Any:
     """An ONNX Runtime session on the CPU, with as many threads as torch has."""
     _keep_onnx_runtime_offline()
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads would keep cores busy
     with _tracing():
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads keep cores busy
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from imm.data.stores import Inputs
 from imm.data.tables.columns import Column
-from imm.data.tables.encoding import TableEncoding, served_columns
+from imm.data.tables.encoding import TableEncoding
 from imm.data.tables.numbers import CLIP
-from imm.data.tables.values import categories_of, decimal_mark
+from imm.data.tables.values import categories_of
 from imm.data.text.tokens import TextPreprocessing
 from imm.exporting.intake import WHERE, Intake
 
@@ -49,8 +49,7 @@ class Rows(Intake):
         return self.encoding.finish(torch.cat([part.float() for part in encoded], 1))
 
     def read(self, frame: pd.DataFrame) -> dict[str, Tensor]:
-        found = served_columns(frame, self.encoding.signature, WHERE)
-        mark = decimal_mark(frame) or self.encoding.decimal
+        found, mark = self.encoding.cells(frame, WHERE)
         parts = {
             "numbers": [column.values(found[column.name], mark, WHERE) for column in self.numeric],
             "categories": [_codes(column, found[column.name]) for column in self.categorical],

@@ -5,25 +5,29 @@ import json
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import ClassVar
 
 import mlflow.pyfunc
 from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, Schema
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from imm.data.kind import Preprocessing
 from imm.data.preprocessing import preprocessing_from_json
+from imm.evaluation.predictor import served_classes
 from imm.factories import source_files
 from imm.models.catalogue import locate
+from imm.posterior import Posterior
 from imm_flows.projects import bundle, served
 from imm_flows.projects.versions import MODEL_FOLDER
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
 from imm_flows.store.records import Refs
+
+LEAST_FOR_ONNX = 1_000_000
+"""With fewer weights, torch answers within a millisecond, which is not worth the seconds that tracing adds to a load."""
 
 
 class Package(Step):
@@ -41,11 +45,13 @@ class Package(Step):
         work.link(self.weights)
         posterior = work.load(self.weights)
         preprocessing = preprocessing_from_json(posterior.details["preprocessing"])
+        is_large = sum(posterior.shape("mean", name).numel() for name in posterior.mean) >= LEAST_FOR_ONNX
         with tempfile.TemporaryDirectory(prefix="imm-") as scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept
             data = Path(scratch) / "imm"
             (data / served.SOURCE).mkdir(parents=True)
-            replace(posterior, fisher={}, covariances={}, moments={}).save(data / served.POSTERIOR)
+            for name, part in zip(served.TENSORS, _parts(posterior), strict=True):
+                part.save(data / name)
             arguments, library = self.network.arguments(), bundle.private_name()
             if self.network.is_users_code:
                 arguments["name"] = bundle.write_source(data / served.SOURCE, self.network.name, library)
@@ -60,14 +66,17 @@ class Package(Step):
                 loader_module=loader.stem,
                 data_path=data,
                 code_paths=[str(loader)],
-                signature=_signature(preprocessing),
-                pip_requirements=self._requirements(preprocessing),
-                metadata={"classes": list(posterior.classes), "columns": preprocessing.describe()},
+                signature=_signature(preprocessing, "novelty.weight" in posterior.readout),
+                model_config={"runtime": "onnx" if is_large else "torch"},
+                pip_requirements=self._requirements(preprocessing, is_large),
+                metadata={"classes": list(served_classes(posterior).values()), "columns": preprocessing.describe()},
             )
         return {"weights": [ref.digest for ref in self.weights]}
 
-    def _requirements(self, preprocessing: Preprocessing) -> list[str]:
+    def _requirements(self, preprocessing: Preprocessing, with_onnx: bool) -> list[str]:
         names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow", *preprocessing.requirements]
+        if with_onnx:
+            names += ["onnx", "onnxscript", "onnxruntime"]
         if locate(self.network.name)[0] == "timm":
             names.append("timm")
         if self.network.is_users_code:
@@ -85,9 +94,26 @@ def _imports(file: Path) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _signature(preprocessing: Preprocessing) -> ModelSignature:
-    # MLflow would refuse whole numbers for doubles, and drop a column whose name is in another letter case. So the
-    # model checks a table's columns itself, and its metadata names their types.
+def _parts(posterior: Posterior) -> tuple[Posterior, Posterior, Posterior]:
+    """Only what answering needs, split by how often it changes, so that versions can share files."""
+    tied = {*posterior.tied, *posterior.tied.values()}
+    last = {name: posterior.mean[name] for name in posterior.head if name in posterior.mean and name not in tied}
+    backbone = {name: tensor for name, tensor in posterior.mean.items() if name not in last}
+    features = {name: tensor for name, tensor in posterior.readout.items() if name.startswith("features.")}
+    head = {name: posterior.readout[name] for name in posterior.readout if name not in features}
+    details = {name: posterior.details[name] for name in ("preprocessing", "readings", "unserved") if name in posterior.details}
+    return (
+        Posterior(backbone, tied=posterior.tied),
+        Posterior({}, readout=features),
+        Posterior(last, readout=head, classes=posterior.classes, head=posterior.head, details=details),
+    )
+
+
+def _signature(preprocessing: Preprocessing, has_novelty: bool) -> ModelSignature:
+    # Given named columns, MLflow refuses whole numbers for doubles, and drops a column whose name is in another
+    # letter case. So the model checks a table's columns itself, and its metadata names their types.
     images = [ColSpec("binary", column.name) for column in preprocessing.signature if column.type == "image"]
-    outputs = Schema([ColSpec("string", "prediction"), ColSpec("double", "probability")])
-    return ModelSignature(Schema([*images]) if images else None, outputs)
+    novelty = [ColSpec("double", "novelty"), ColSpec("boolean", "novel")] if has_novelty else []
+    outputs = Schema([ColSpec("string", "prediction"), ColSpec("double", "probability"), *novelty])
+    options = ParamSchema([ParamSpec("top", "long", 1), ParamSpec("probabilities", "boolean", False)])
+    return ModelSignature(Schema([*images]) if images else None, outputs, options)

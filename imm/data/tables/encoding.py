@@ -15,7 +15,7 @@ from imm.data.names import column_places, folded
 from imm.data.tables.columns import USED, Column, Slots
 from imm.data.tables.kinds import kinds_of
 from imm.data.tables.numbers import CLIP, FULL_WIDTH
-from imm.data.tables.values import decimal_mark
+from imm.data.tables.values import decimal_mark, needs_mark
 from imm.errors import ImmError
 
 MIN_SPARE = 128
@@ -114,15 +114,20 @@ class TableEncoding(Preprocessing):
 
     def encode(self, frame: pd.DataFrame, where: object) -> Tensor:
         """For each row, two values for each number code and then the slots that hold a one."""
-        self.refuse_another_table(frame, where)
-        found = served_columns(frame, self.signature, where)
-        mark = decimal_mark(frame) or self.decimal
+        found, mark = self.cells(frame, where)
         values, ones = [], []
         for column in self._encoded:
             coded, slots = column.encode(found[column.name], mark, where)
             values += [part.astype(np.float32) for part in coded]
             ones += [np.where(part < 0, self.width, part).astype(np.float32) for part in slots]
         return torch.from_numpy(np.stack(values + ones, axis=1))
+
+    def cells(self, frame: pd.DataFrame, where: object) -> tuple[dict[str, pd.Series], str]:
+        """The columns that are used, and their decimal mark, which is slow to find and seldom needed."""
+        self.refuse_another_table(frame, where)
+        found = served_columns(frame, self.signature, where)
+        is_needed = any(needs_mark(found[one.name]) for one in self._encoded if one.kind == "number")
+        return found, (is_needed and decimal_mark(frame)) or self.decimal
 
     def finish(self, encoded: Tensor) -> Tensor:
         source, ramps, count = self._ramps
@@ -132,7 +137,7 @@ class TableEncoding(Preprocessing):
 
     def refuse_another_table(self, frame: pd.DataFrame, where: object) -> None:
         inputs = [one.name for one in self.columns if one.kind in (*USED, "text")]
-        if not set(map(folded, inputs)) & set(map(folded, frame.columns)):
+        if not set(map(folded, inputs)) & set(map(folded, frame.columns.tolist())):
             raise ImmError(f"{where} has none of the model's columns: {_listed(inputs)}.")
 
     @cached_property
@@ -164,11 +169,12 @@ class TableEncoding(Preprocessing):
 
 def served_columns(frame: pd.DataFrame, signature: tuple[ServedColumn, ...], where: object) -> dict[str, pd.Series]:
     """The signature's columns, in any letter case. One that is not required is blank where it is absent."""
-    given = set(map(folded, frame.columns))
+    labels = frame.columns.tolist()
+    given = set(map(folded, labels))
     names = [one.name for one in signature if one.required or folded(one.name) in given]
-    places = dict(zip(names, column_places(frame.columns, names, where), strict=True))
-    blank = pd.Series(None, frame.index, dtype="string")
-    return {one.name: frame.iloc[:, places[one.name]] if one.name in places else blank for one in signature}
+    places = dict(zip(names, column_places(labels, names, where), strict=True))
+    blank = {one.name: pd.Series(None, frame.index, dtype="string") for one in signature if one.name not in places}
+    return blank | {name: frame[labels[place]] for name, place in places.items()}
 
 
 def column_notes(preprocessing: Preprocessing, batch: pd.DataFrame, before: Preprocessing | None) -> list[str]:

@@ -1,5 +1,7 @@
 """Cells as numbers, dates and categories, however they are written. No message holds a cell's value."""
 
+import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,9 @@ _NO_VALUE = ("?", "-", "--", "–", "—", ".", "missing", "unknown", "n.a.", "0
 _DECORATION = "[$€£¥₹%'’ \u00a0\u202f\u2009]|^(?:usd|eur|gbp|chf)|(?:usd|eur|gbp|chf)$"
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:X\d{2,3})*X\d{3}"
 _EITHER_MARK = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_ZEROS = re.compile(r"^0+([0-9]+)$")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d)?)?", re.ASCII)
+_MS_IN_DAY = 86_400_000
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"(?:,?[ t]+\d{1,2}:\d\d.*)?"
 _YEAR_FIRST = r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}" + _TIME
@@ -34,19 +39,19 @@ class Parsed(NamedTuple):
 
 def text_of(column: pd.Series) -> pd.Series:
     """The cells as stripped text, with NA for blanks and for marks such as NULL."""
-    try:
-        text = column.astype("string").str.strip()
-    except UnicodeDecodeError as error:
-        raise ImmError(f"Column {column.name!r} holds bytes that are not text. Leave it out of the table.") from error
+    text = _as_text(column).str.strip()
     return text.mask(text.str.lower().isin(_BLANKS))
 
 
 def categories_of(column: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
     """Each cell's place, or -1, among the categories. Letter case is no difference, nor is 01 from 1.0."""
-    places, distinct = pd.factorize(text_of(column))
-    keys = pd.Series([folded(class_name(one)) for one in distinct.tolist()], dtype="string")
-    merged, names = pd.factorize(keys.str.replace(r"^0+(\d+)$", r"\1", regex=True))
-    return np.append(merged, -1)[places], names.tolist()
+    places, distinct = _distinct(column)
+    names: dict[str, int] = {}
+    merged = [
+        -1 if one.lower() in _BLANKS else names.setdefault(_ZEROS.sub(r"\1", folded(class_name(one))), len(names))
+        for one in distinct
+    ]
+    return np.array([*merged, -1])[places], list(names)
 
 
 def decimal_mark(frame: pd.DataFrame) -> str:
@@ -56,9 +61,14 @@ def decimal_mark(frame: pd.DataFrame) -> str:
     return "," if "," in marks else "." if "." in marks else str(frame.attrs.get("decimal", ""))
 
 
+def needs_mark(column: pd.Series) -> bool:
+    """Whether a column of numbers has any that are written as text."""
+    return not pd.api.types.is_numeric_dtype(column) and not column.array.isna().all()
+
+
 def parse_numbers(column: pd.Series, mark: str) -> Parsed:
     """`mark` settles cells such as 1,234, unless the column itself shows its decimal mark."""
-    if pd.api.types.is_numeric_dtype(column):
+    if not needs_mark(column):
         return Parsed(column.to_numpy(np.float64, na_value=np.nan), np.zeros(len(column), bool))
     places, distinct = pd.factorize(_present(column))
     text = _bare(pd.Series(distinct, dtype="string")).replace({"true": "1", "false": "0"})
@@ -87,6 +97,10 @@ def parse_dates(column: pd.Series, day_first: bool | None, where: object) -> Par
     """Days since 1970, in UTC where a cell names its time zone."""
     if pd.api.types.is_datetime64_any_dtype(column):
         return Parsed(_days(pd.to_datetime(column, utc=True)), np.zeros(len(column), bool))
+    places, written = _distinct(column)
+    if all(map(_ISO_DATE.fullmatch, written)):
+        with suppress(ValueError):  # an impossible date, which is named below
+            return _spread(np.array(written, "datetime64[ms]").astype(np.float64) / _MS_IN_DAY, places)
     places, distinct = pd.factorize(_present(column))
     text = pd.Series(distinct, dtype="string")
     day_first = day_first if (shown := day_comes_first(text)) is None else shown
@@ -125,6 +139,19 @@ def looks_like(column: pd.Series) -> tuple[float, float]:
     numbers = _bare(text).str.fullmatch(r"[-+]?(?:[\d.,]*\d[.,]?(?:e[-+]?\d+)?|inf|infinity)|true|false")
     dates = text.str.fullmatch(_DATE)
     return float((numbers & ~dates).mean()), float(dates.mean())
+
+
+def _as_text(column: pd.Series) -> pd.Series:
+    try:
+        return column.astype("string")
+    except UnicodeDecodeError as error:
+        raise ImmError(f"Column {column.name!r} holds bytes that are not text. Leave it out of the table.") from error
+
+
+def _distinct(column: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
+    """Each cell's place, or -1, among the stripped texts. For a request's few rows, Python is far quicker than pandas."""
+    places, distinct = (column if isinstance(column.dtype, pd.StringDtype) else _as_text(column)).array.factorize()
+    return places, [one.strip() for one in distinct.tolist()]
 
 
 def _is_typed(column: pd.Series) -> bool:

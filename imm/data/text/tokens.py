@@ -117,8 +117,9 @@ class TextPreprocessing(Preprocessing):
     def _tokenised(self, frame: pd.DataFrame, where: object) -> Iterator[Any]:
         limit = self.max_tokens * _CHARACTERS_PER_TOKEN
         self.table.refuse_another_table(frame, where)
-        columns = served_columns(frame, self._text_columns, where).values()
-        cells = [column.astype("string").fillna("").str.strip().str.slice(0, limit).tolist() for column in columns]
+        found = served_columns(frame, self._text_columns, where)
+        columns = [found[one.name].astype("string").tolist() for one in self._text_columns]
+        cells = [[cell.strip()[:limit] if isinstance(cell, str) else "" for cell in column] for column in columns]
         texts = ["\n".join(filter(None, row)).replace("\r\n", "\n") for row in zip(*cells, strict=True)]
         tokenizer = _tokenizer(self.tokenizer, self.max_tokens)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):

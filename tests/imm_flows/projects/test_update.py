@@ -7,7 +7,9 @@ import pytest
 
 from imm import ImmError
 from imm_flows import predict, rollback, update_project, verify
-from imm_flows.prediction import export
+from imm_flows.projects.config import read_project
+from imm_flows.projects.update import champion_update
+from imm_flows.store.store import Store
 from imm_flows.projects.absorb import Absorption
 from imm_flows.projects.ledger import Entry, Ledger, OvertakenError
 from imm_flows.store.store import Store
@@ -49,7 +51,9 @@ def test_weeks_of_batches_each_deleted_after_use(write_project, write_table, tmp
     everything = write_table("all.csv", "abcde", seed=2)
     assert champion() == 4 and accuracy(project, everything) > 0.95
     assert verify(last[-1].standing.run_id).recomputed == 7
-    assert export(project, "model.safetensors").moments["counts"].tolist() == [80, 40, 340, 300, 12]
+    with Store() as store:
+        state = champion_update(store, read_project(project)).state.open(store)
+        assert state.statistics["moments"].moments["counts"].tolist() == [80, 40, 340, 300, 12]
 
     rows = pd.read_csv(everything)
     served = mlflow.pyfunc.load_model(champion_folder())
