@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor, nn
 
 from imm.data.examples import Examples, from_encoded
@@ -80,23 +81,42 @@ class Predictor:
             raise ImmError(f"top must be at least 1, not {top}.")
         if not self.classes:
             raise ImmError("No class has enough examples to be served yet.")
-        logits, novelty = outputs
-        names, chances = np.array(list(self.classes.values()), object), logits.softmax(1, torch.float64).numpy()
+        logits, novelty = (one.numpy().astype(np.float64) for one in outputs)
+        chances = np.exp(logits - logits.max(1, keepdims=True))
+        chances /= chances.sum(1, keepdims=True)
         # Logits give the order, since the probabilities of unlikely classes all round to zero.
-        best = logits.topk(min(top, len(names))).indices.numpy()
-        columns: dict[str, Any] = {}
+        best = logits.argmax(1)[:, None] if top == 1 else np.argsort(-logits, 1, stable=True)[:, :top]
+        rows, columns = np.arange(len(best)), {}
         for place, chosen in enumerate(best.T):
             suffix = f"_{place + 1}" if place else ""
-            columns[f"prediction{suffix}"] = names[chosen]
-            columns[f"probability{suffix}"] = chances[np.arange(len(chosen)), chosen]
+            columns |= {f"prediction{suffix}": self._names[chosen], f"probability{suffix}": chances[rows, chosen]}
         if self.has_novelty:
-            scores = novelty.numpy().astype(np.float64)
-            columns |= {"novelty": scores, "novel": scores > NOVEL_ABOVE}
+            columns |= {"novelty": novelty, "novel": novelty > NOVEL_ABOVE}
         if probabilities:
-            columns |= {f"probability of {name}": column for name, column in zip(names, chances.T, strict=True)}
-        return pd.DataFrame(columns, index, copy=False)
+            columns |= {f"probability of {name}": column for name, column in zip(self._names, chances.T, strict=True)}
+        return _frame_of(columns, pd.RangeIndex(len(best)) if index is None else index)
+
+    @cached_property
+    def _names(self) -> np.ndarray:
+        return np.array(list(self.classes.values()), object)
 
 
 def joined(parts: Iterable[Outputs]) -> Outputs:
     logits, novelty = map(torch.cat, zip(*parts, strict=True))
     return logits, novelty
+
+
+def _frame_of(columns: Mapping[str, np.ndarray], index: pd.Index) -> pd.DataFrame:
+    """pandas's own constructor inspects each column, which for one row costs a fifth as much as a ResNet-18."""
+    by_type: dict[np.dtype, list[int]] = {}
+    arrays = list(columns.values())
+    for place, array in enumerate(arrays):
+        by_type.setdefault(array.dtype, []).append(place)
+    blocks = [(np.array([arrays[place] for place in places]), np.array(places)) for places in by_type.values()]
+    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, index, _header(tuple(columns)).view())
+    return frame
+
+
+@lru_cache(maxsize=16)
+def _header(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)

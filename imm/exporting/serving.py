@@ -1,13 +1,14 @@
 """Answering small requests through ONNX Runtime, which lays its weights out once where torch does so at each call."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-from imm.data.unlabelled import numbered
+from imm.errors import ImmError
 from imm.evaluation.predictor import Outputs, Predictor
 from imm.exporting.graph import Graph, Runtime, runtime_of, session_of
 from imm.exporting.intake import Intake
@@ -32,7 +33,8 @@ class OnnxPredictor(Predictor):
         return cls(predictor.model, predictor.preprocessing, predictor.classes, graph.intake, runtime)
 
     def outputs(self, frame: pd.DataFrame) -> Outputs:
-        if not 0 < len(frame) <= MOST_ROWS:
-            return super().outputs(frame)
-        found = self.runtime(self.intake.read(numbered(frame)))
-        return found["logits"], found["novelty"] if self.has_novelty else torch.full([len(frame)], torch.nan)
+        if 0 < len(frame) <= MOST_ROWS:
+            with suppress(ImmError):  # bad input is refused below, with its rows numbered
+                found = self.runtime(self.intake.read(frame))
+                return found["logits"], found["novelty"] if self.has_novelty else torch.full([len(frame)], torch.nan)
+        return super().outputs(frame)

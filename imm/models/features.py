@@ -46,6 +46,9 @@ class Reading(NamedTuple):
                 given = (given * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)
             else:
                 given = given.flatten(1, -2).mean(1)
+        if torch.compiler.is_exporting() and given.ndim == 4 and not any(side % self.grid for side in given.shape[2:]):
+            # The same means as below in one node, which ONNX Runtime runs several times as fast.
+            given = nn.functional.avg_pool2d(given, [side // self.grid for side in given.shape[2:]]).flatten(1)
         for side in range(2, given.ndim):
             if given.shape[side] < self.grid:
                 given = given.repeat_interleave(self.grid, side)

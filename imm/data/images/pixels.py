@@ -62,24 +62,31 @@ class ImagePreprocessing(Preprocessing):
 
     def encode(self, frame: pd.DataFrame, where: object) -> Tensor:
         """Take PIL images, `Path`s, or files' bytes, plain or in base64. A request's text is never a path."""
-        (place,) = column_places(frame.columns, [IMAGE_COLUMN], where)
-        pixels = torch.empty(len(frame), *self.shape, dtype=torch.uint8)
-        for index, (row, item) in enumerate(frame.iloc[:, place].items()):
+        (place,) = column_places(labels := frame.columns.tolist(), [IMAGE_COLUMN], where)
+        pixels = np.empty((len(frame), *self.shape), np.uint8)
+        for index, (row, item) in enumerate(frame[labels[place]].items()):
             with opened(_from_base64(item, row) if isinstance(item, str) else item, f"Image {row}") as image:
-                pixels[index] = self.pixels(image)
-        return pixels
+                pixels[index] = self._array(image)
+        return torch.from_numpy(pixels)
 
     def pixels(self, image: Image.Image) -> Tensor:
         """Decode an image to uint8 [C, H, W]."""
+        return torch.from_numpy(self._array(image).copy())
+
+    def _array(self, image: Image.Image) -> np.ndarray:
         if image.width * image.height > MAX_PIXELS:
             raise ImmError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
-        image = _opaque_8_bit(ImageOps.exif_transpose(image)).convert("L" if self.channels == 1 else "RGB")
+        image.load()
+        if image.getexif():  # both steps would copy an image that they leave as it is
+            image = ImageOps.exif_transpose(image)
+        image, mode = _opaque_8_bit(image), "L" if self.channels == 1 else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
         resampling = Image.Resampling[self.interpolation.upper()]
         if self.crop_mode == "border":
             image = self._bordered(image, resampling)
         else:
             image = image.resize(self.size[::-1], resampling, self._centre(image))
-        return torch.from_numpy(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy())
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
     def finish(self, encoded: Tensor) -> Tensor:
         """Turn uint8 [..., C, H, W] into model inputs."""
