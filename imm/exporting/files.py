@@ -60,7 +60,9 @@ def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _staged(file: Path, described: Mapping[str, Any], preprocessing: Preprocessing) -> Iterator[tuple[Path, list[Path]]]:
+def _staged(
+    file: Path, described: Mapping[str, Any], preprocessing: Preprocessing
+) -> Iterator[tuple[Path, list[Path]]]:
     """Give a place to write the file, and a list that is filled once it and those beside it are in place."""
     written: list[Path] = []
     try:

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from imm.data.images.pixels import IMAGE_COLUMN, ImagePreprocessing
+from imm.data.names import column_places
 from imm.data.stores import Inputs
 from imm.data.tables.plain import TablePreprocessing, numbers
 from imm.data.unlabelled import column_of
@@ -58,7 +59,9 @@ class Pixels(Intake):
         return {"pixels": self.preprocessing.encode(frame, WHERE)}
 
     def made_up(self, count: int, random: np.random.Generator) -> pd.DataFrame:
-        return column_of([Image.fromarray(one) for one in random.integers(0, 256, (count, 8, 8, 3), np.uint8)], IMAGE_COLUMN)
+        return column_of(
+            [Image.fromarray(one) for one in random.integers(0, 256, (count, 8, 8, 3), np.uint8)], IMAGE_COLUMN
+        )
 
     def describe(self) -> dict[str, Any]:
         names = ("channels", "size", "crop", "crop_mode", "interpolation", "mean")
@@ -79,7 +82,8 @@ class PlainRows(Intake):
         return ((numbers - self.mean) / self.std).float()
 
     def read(self, frame: pd.DataFrame) -> dict[str, Tensor]:
-        return {"numbers": torch.from_numpy(numbers(frame[self.columns], WHERE))}
+        cells = frame.iloc[:, column_places(frame.columns, self.columns, WHERE)]
+        return {"numbers": torch.from_numpy(numbers(cells, WHERE))}
 
     def made_up(self, count: int, random: np.random.Generator) -> pd.DataFrame:
         values = random.normal(self.mean.numpy(), self.std.numpy(), (count, len(self.columns)))

@@ -86,7 +86,9 @@ class Rows(Intake):
         return [torch.stack([scores, positions], 2).flatten(1), blanks]
 
     def _of_numbers(self) -> dict[str, Tensor]:
-        places, codes = zip(*((place, code) for place, one in enumerate(self.numeric) for code in one.codes), strict=True)
+        places, codes = zip(
+            *((place, code) for place, one in enumerate(self.numeric) for code in one.codes), strict=True
+        )
         edges = [torch.tensor(code.edges or [0], dtype=torch.float64) for code in codes]
         # Each code gets one more bin, of no height, so that even one without bins has some.
         starts = pad_sequence(edges, batch_first=True)

@@ -27,7 +27,7 @@ from imm_flows.steps.work import Work
 from imm_flows.store.records import Refs
 
 LEAST_FOR_ONNX = 1_000_000
-"""With fewer weights, torch answers within a millisecond, which is not worth the seconds that tracing adds to a load."""
+"""With fewer weights, ONNX Runtime saves too little to be worth the seconds that tracing adds to loading."""
 
 
 class Package(Step):
@@ -101,7 +101,9 @@ def _parts(posterior: Posterior) -> tuple[Posterior, Posterior, Posterior]:
     backbone = {name: tensor for name, tensor in posterior.mean.items() if name not in last}
     features = {name: tensor for name, tensor in posterior.readout.items() if name.startswith("features.")}
     head = {name: posterior.readout[name] for name in posterior.readout if name not in features}
-    details = {name: posterior.details[name] for name in ("preprocessing", "readings", "unserved") if name in posterior.details}
+    details = {
+        name: posterior.details[name] for name in ("preprocessing", "readings", "unserved") if name in posterior.details
+    }
     return (
         Posterior(backbone, tied=posterior.tied),
         Posterior({}, readout=features),

@@ -1,6 +1,7 @@
 """How an image becomes a model's input."""
 
 import base64
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ from imm.errors import ImmError
 from imm.hardware import constant
 
 IMAGE_COLUMN = "image"
+# MLflow passes on some requests' base64 as bytes. No image file starts with this many of its letters.
+_BASE64 = re.compile(rb"[A-Za-z0-9+/]{20}")
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class ImagePreprocessing(Preprocessing):
         (place,) = column_places(labels := frame.columns.tolist(), [IMAGE_COLUMN], where)
         pixels = np.empty((len(frame), *self.shape), np.uint8)
         for index, (row, item) in enumerate(frame[labels[place]].items()):
-            with opened(_from_base64(item, row) if isinstance(item, str) else item, f"Image {row}") as image:
+            is_text = isinstance(item, str) or (isinstance(item, bytes) and _BASE64.match(item))
+            with opened(_from_base64(item, row) if is_text else item, f"Image {row}") as image:
                 pixels[index] = self._array(image)
         return torch.from_numpy(pixels)
 
@@ -130,7 +134,7 @@ class ImagePreprocessing(Preprocessing):
         )
 
 
-def _from_base64(text: str, row: object) -> bytes:
+def _from_base64(text: str | bytes, row: object) -> bytes:
     try:
         return base64.b64decode(text)
     except ValueError as error:

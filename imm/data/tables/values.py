@@ -149,7 +149,7 @@ def _as_text(column: pd.Series) -> pd.Series:
 
 
 def _distinct(column: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
-    """Each cell's place, or -1, among the stripped texts. For a request's few rows, Python is far quicker than pandas."""
+    """Each cell's place, or -1, among the stripped texts. For a few rows, Python is far quicker than pandas."""
     places, distinct = (column if isinstance(column.dtype, pd.StringDtype) else _as_text(column)).array.factorize()
     return places, [one.strip() for one in distinct.tolist()]
 

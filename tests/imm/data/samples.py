@@ -61,3 +61,19 @@ def messages(classes, count, seed=0):
     labels = np.repeat(classes, count)
     texts = [" ".join([label] * 3 + list(random.choice(WORDS[5:11], random.integers(1, 10)))) for label in labels]
     return pd.DataFrame({"text": texts, "label": labels})
+
+
+def customers(count, seed=0):
+    """A table with numbers, whole numbers, dates, categories and blanks. What a customer spends decides the label."""
+    random = np.random.default_rng(seed)
+    level = random.integers(0, 3, count)
+    frame = pd.DataFrame(
+        {
+            "spend": 1000 * level + random.normal(500, 50, count),
+            "visits": pd.array(random.integers(0, 30, count), "Int64"),
+            "joined": pd.Timestamp("2019-01-01") + pd.to_timedelta(random.integers(0, 30_000, count), "h"),
+            "town": random.choice(["Ely", "York", "Bath"], count),
+        }
+    )
+    blank = random.random(frame.shape) < [0, 0.05, 0.05, 0.05]
+    return frame.mask(blank).assign(label=np.array(["low", "middle", "high"])[level])

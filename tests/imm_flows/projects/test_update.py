@@ -7,11 +7,10 @@ import pytest
 
 from imm import ImmError
 from imm_flows import predict, rollback, update_project, verify
-from imm_flows.projects.config import read_project
-from imm_flows.projects.update import champion_update
-from imm_flows.store.store import Store
 from imm_flows.projects.absorb import Absorption
+from imm_flows.projects.config import read_project
 from imm_flows.projects.ledger import Entry, Ledger, OvertakenError
+from imm_flows.projects.update import champion_update
 from imm_flows.store.store import Store
 from tests.imm_flows.projects.conftest import champion, champion_folder
 
