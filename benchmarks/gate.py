@@ -1,26 +1,28 @@
 """A seeded trial of the gate: are clean batches absorbed, and do harmful ones that get in do harm?
 
-    python -m benchmarks.gate [--projects 40]
+    python -m benchmarks.gate [--projects 48] [--workers 1] [--csv FILE]
 
-Each project learns one clean batch, and is then offered pairs of a clean batch and a spoilt copy of it. True accuracy is
-measured on fresh examples of every class.
+Each project learns one clean batch, and is then offered pairs of a clean batch and a spoilt copy of it. A spoilt
+batch's cost is the most true accuracy that any class has less after it than after its clean twin. As a control, one
+clean batch is also learnt with another seed, which shows how much two equally good models differ by that measure.
 """
 
 import argparse
 import copy
-from collections import Counter
+import multiprocessing
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 from PIL import Image
 
-from imm import IncrementalClassifier, RejectedError
+from imm import IncrementalClassifier
 
 HARMS = ("outliers", "swap", "label noise", "changed units")
 PAIRS = 5
 MOST_HARM = 0.05
-TEST_EXAMPLES = 400
+SCREENED, SUSPECTS, MEASURED = 150, 4, 1500
 
 
 @dataclass
@@ -68,55 +70,81 @@ class World:
         return values, labels
 
 
-def offered(champion, world, values, labels):
-    """The project after this batch, and why the gate turned it down, if it did."""
-    project = copy.deepcopy(champion).partial_fit(world.inputs(values), labels, accept=True)
-    return project, [check.name for check in project.checks_ if not check.passed]
+def offered(champion, world, values, labels, **settings):
+    """The project after this batch, whatever the gate says, and the checks that it failed."""
+    project = copy.deepcopy(champion).set_params(**settings).partial_fit(world.inputs(values), labels, accept=True)
+    return project, "; ".join(check.name for check in project.checks_ if not check.passed)
+
+
+def cost(world, twin, other):
+    """The worst of many noisy figures overstates the truth, so the worst classes are measured again on new examples."""
+
+    def losses(classes, count):
+        truth = classes.repeat(count)
+        inputs = world.inputs(world.values(truth))
+        lost = (twin.predict(inputs) == truth).astype(int) - (other.predict(inputs) == truth)
+        return lost.reshape(-1, count).mean(1)
+
+    classes = np.arange(len(world.centres))
+    suspects = losses(classes, SCREENED).argsort()[-SUSPECTS:] if len(classes) > SUSPECTS else classes
+    return losses(suspects, MEASURED).max()
+
+
+def between(random, low, high):
+    return round(np.exp(random.uniform(np.log(low), np.log(high))))
 
 
 def trial(seed):
+    torch.set_num_threads(1)
     random = np.random.default_rng(seed)
-    images, classes = seed % 4 == 3, round(np.exp(random.uniform(np.log(2), np.log(100))))
+    images, classes = seed % 4 == 3, between(random, 2, 100)
     world = World.draw(images, classes, random)
-    truth = np.arange(classes).repeat(min(TEST_EXAMPLES, 12_000 // classes))
-    test = world.inputs(world.values(truth))
-
-    def accuracy(project):
-        return np.bincount(truth, project.predict(test) == truth) / np.bincount(truth)
-
-    first = random.integers(classes, size=max(20, min(5000, classes * round(np.exp(random.uniform(2.3, 5.3))))))
-    try:
-        champion = IncrementalClassifier("cnn" if images else None, seed=seed).fit(
-            world.inputs(world.values(first)), first
-        )
-    except RejectedError:
-        yield {"seed": seed, "harm": "none", "absorbed": False, "checks": "the first batch"}
-        return
+    first = random.integers(classes, size=min(5000, classes * between(random, 10, 200)))
+    project = {"seed": seed, "images": images, "classes": classes, "first": len(first)}
+    champion = IncrementalClassifier("cnn" if images else None, seed=seed, device="cpu")
+    champion, failed = offered(champion, world, world.values(first), first)
+    rows = [project | {"size": len(first), "harm": "none", "failed": failed}]
     for pair in range(PAIRS):
-        size, harm = round(np.exp(random.uniform(np.log(20), np.log(5000)))), HARMS[(seed // 4 + pair) % len(HARMS)]
+        size, harm = between(random, 20, 5000), HARMS[(seed // 4 + pair) % len(HARMS)]
         values, labels = world.batch(size)
         while len(set(labels)) < 2:
             values, labels = world.batch(size)
-        row = {"seed": seed, "images": images, "classes": classes, "first": len(first), "size": size}
-        twin, objections = offered(champion, world, values, labels)
-        yield row | {"harm": "none", "absorbed": not objections, "checks": "; ".join(objections)}
-        harmed, objections = offered(champion, world, *world.spoilt(harm, values, labels))
-        cost = np.nan if objections else (accuracy(twin) - accuracy(harmed)).max()
-        yield row | {"harm": harm, "absorbed": not objections, "cost": cost, "checks": "; ".join(objections)}
+        twin, failed = offered(champion, world, values, labels)
+        rows.append(project | {"size": size, "harm": "none", "failed": failed})
+        others = {harm: offered(champion, world, *world.spoilt(harm, values, labels))}
+        if pair == 0:
+            others["another seed"] = offered(champion, world, values, labels, seed=seed + 1)
+        for name, (other, failed) in others.items():
+            rows.append(project | {"size": size, "harm": name, "failed": failed, "cost": cost(world, twin, other)})
+    return rows
 
 
-if __name__ == "__main__":
+def summary(found):
+    absorbed, costly = found["failed"] == "", found["cost"] > MOST_HARM
+    figures = {"batches": True, "absorbed": absorbed, "costly": costly, "costly and absorbed": costly & absorbed}
+    found = found.assign(**figures, worst=found["cost"].where(absorbed))
+    return found.groupby("harm").agg(dict.fromkeys(figures, "sum") | {"worst": "max"}).round(3)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--projects", type=int, default=40)
+    parser.add_argument("--projects", type=int, default=48)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=1, help="processes, each of which needs about 2 GB")
     parser.add_argument("--csv", help="write a row for each batch here")
     given = parser.parse_args()
     rows = []
-    for seed in range(given.first_seed, given.first_seed + given.projects):
-        rows += trial(seed)
-        if given.csv:
-            pd.DataFrame(rows).to_csv(given.csv, index=False)
-    found = pd.DataFrame(rows).assign(costly=lambda frame: frame["cost"] > MOST_HARM)
-    figures = {"batches": ("absorbed", "size"), "absorbed": ("absorbed", "sum"), "costly": ("costly", "sum")}
-    print(found.groupby("harm").agg(**figures, worst=("cost", "max")).round(3))
-    print("Clean batches failed:", dict(Counter(found.query("harm == 'none' and not absorbed")["checks"])))
+    with multiprocessing.get_context("spawn").Pool(given.workers) as pool:
+        for own in pool.imap_unordered(trial, range(given.first_seed, given.first_seed + given.projects)):
+            rows += own
+            found = pd.DataFrame(rows).sort_values("seed", kind="stable")
+            if given.csv:
+                found.to_csv(given.csv, index=False)
+    print(summary(found).to_string())
+    print("\nWhere the first batch had at least 50 examples a class:")
+    print(summary(found.query("first >= 50 * classes")).to_string())
+    print("\nClean batches failed:", found.query("harm == 'none' and failed != ''")["failed"].value_counts().to_dict())
+
+
+if __name__ == "__main__":
+    main()
