@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from imm.errors import ImmError
 from imm.evaluation.bounds import Gate
 from imm.evaluation.checks import Check, ClassRecord
 from imm.evaluation.predictor import Predictor, served_classes
+from imm.exporting.files import export_graph
 from imm.hardware import pick_device
 from imm.methods.auto.judging import judge
 from imm.methods.auto.method import LEAST_SERVED, with_preprocessing
@@ -27,7 +29,7 @@ from imm.methods.auto.named import served_method
 from imm.methods.method import State
 from imm.methods.runner import DirectRunner, TaskExamples
 from imm.methods.stage import packed, starting_state, unpacked
-from imm.models.catalogue import build_model, own_preprocessing
+from imm.models.catalogue import build_model, own_preprocessing, without_download
 from imm.models.defaults import IMAGE_MODEL, TABLE_OPTIONS, image_side
 from imm.models.restore import backbone_of, restore
 from imm.posterior import Posterior
@@ -62,7 +64,9 @@ class IncrementalClassifier:
 
         Raises `RejectedError` if the gate turns the batch down, unless `accept` overrules it.
         """
-        fitted = hasattr(self, "state_")
+        fitted, given = hasattr(self, "state_"), np.asarray(y).ravel()
+        if given.dtype.kind == "f" and (given % 1 > 0).any():
+            raise ImmError("The labels are continuous numbers, not classes. If they are names, give them as text.")
         if fitted:
             options = Options(validation=HELD_OUT, seed=self.seed, preprocessing=self._predictor.preprocessing)
             prepared = read_examples(X, y, options, ReadOptions(classes=tuple(self._labels)))
@@ -87,15 +91,15 @@ class IncrementalClassifier:
                 restore(self._predictor.model, _model_of(champion))
             raise
         self.checks_: list[Check] = judgement.checks
-        labels = {class_name(label): label for label in dict.fromkeys(np.asarray(y).ravel().tolist())}
+        labels = {class_name(label): label for label in dict.fromkeys(given.tolist())}
         labels |= self._labels if fitted else {}
         self._adopt(candidate, judgement.records, network, described, prepared.preprocessing.to_json(), labels)
         return self
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Forget everything, and learn this one batch."""
-        vars(self).pop("state_", None)
-        return self.partial_fit(X, y)
+        """Forget everything, and learn this one batch. With no model to protect, the gate only fills `checks_`."""
+        vars(self).update(vars(type(self)(**self.get_params()).partial_fit(X, y, accept=True)))
+        return self
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """A column for each of `classes_`."""
@@ -110,15 +114,33 @@ class IncrementalClassifier:
         """How unlike anything seen each input is. About 5% of ordinary inputs score above 1."""
         return self._answers(X)[1].double().numpy()
 
-    def score(self, X: Any, y: Any) -> float:
-        return float((self.predict(X) == np.asarray(y).ravel()).mean())
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        return float(np.average(self.predict(X) == np.asarray(y).ravel(), weights=sample_weight))
+
+    @property
+    def module_(self) -> nn.Module:
+        """The model in torch, which takes preprocessed inputs."""
+        return self._fitted().model
+
+    @property
+    def feature_names_in_(self) -> NDArray[np.object_]:
+        """Every column so far, in the order in which an array must have them."""
+        return np.array(list(self._fitted().preprocessing.describe()), object)
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.feature_names_in_)
+
+    def export(self, path: str | PathLike[str]) -> list[Path]:
+        """Write .onnx or .pt2, as `imm export` does. Returns that file, and those that go with it."""
+        return export_graph(self._fitted(), Path(path))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, with all that later batches need and no pickle."""
-        self._check_fitted()
-        settings = json.loads(json.dumps(self.get_params(), default=asdict))
+        preprocessing = self._fitted().preprocessing.to_json()
+        settings = json.loads(json.dumps(self.get_params(), default=_as_json))
         own = {"settings": settings, "network": self._described, "labels": self._labels, "records": self.records_}
-        posterior, preprocessing = packed(self.state_), self._predictor.preprocessing.to_json()
+        posterior = packed(self.state_)
         replace(posterior, details={**posterior.details, "preprocessing": preprocessing, "estimator": own}).save(path)
 
     @classmethod
@@ -133,7 +155,7 @@ class IncrementalClassifier:
         state = replace(unpacked(posterior), head=replace(posterior, mean={}, covariances={}, moments={}, head=()))
         records = {name: ClassRecord(*record) for name, record in own["records"].items()}
         with seeded(0):
-            network = loaded._built(described | {"pretrained": False})
+            network = loaded._built(without_download(**described))
         loaded._adopt(state, records, network, described, posterior.details["preprocessing"], own["labels"])
         return loaded
 
@@ -194,14 +216,20 @@ class IncrementalClassifier:
         self._order = values.argsort().tolist()
 
     def _answers(self, X: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        self._check_fitted()
-        if not self._order:
+        if not (predictor := self._fitted()).classes:
             raise ImmError(f"No class has {LEAST_SERVED} examples yet.")
-        return self._predictor.outputs(as_frame(X, self._predictor.preprocessing))
+        return predictor.outputs(as_frame(X, predictor.preprocessing))
 
-    def _check_fitted(self) -> None:
+    def _fitted(self) -> Predictor:
         if not hasattr(self, "state_"):
-            raise ImmError("This classifier has learnt nothing yet. Call partial_fit first.")
+            from sklearn.exceptions import NotFittedError
+
+            raise NotFittedError("This classifier has learnt nothing yet. Call partial_fit first.")
+        return self._predictor
+
+
+def _as_json(setting: Any) -> Any:
+    return setting.item() if isinstance(setting, np.generic) else asdict(setting)
 
 
 def _model_of(state: State) -> Posterior:

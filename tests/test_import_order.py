@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = {"imm": ROOT / "imm", "imm_flows": ROOT / "flows/imm_flows"}
 # From the top down. Names on one line may not import each other. What is not named is at the bottom.
 LAYERS = {
-    "imm": ["estimator exporting", "methods", "evaluation", "merging", "statistics", "training", "models", "data"],
+    "imm": ["estimator", "exporting", "methods", "evaluation", "merging", "statistics", "training", "models", "data"],
     "imm_flows": [
         "__main__",
         "cli",

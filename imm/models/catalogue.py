@@ -16,6 +16,11 @@ from imm.models.builtin import cnn, mlp
 from imm.models.text import text_classifier
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn}
+# What torchvision changes in these models when it loads their published weights.
+_AS_PUBLISHED = {
+    ("torchvision", "googlenet"): {"transform_input": True, "aux_logits": False, "init_weights": False},
+    ("torchvision", "inception_v3"): {"transform_input": True, "init_weights": False},
+}
 
 
 def locate(name: str) -> tuple[Literal["built-in", "factory", "torchvision", "timm", "transformers"], str]:
@@ -79,6 +84,12 @@ def build_model(
     if source == "timm" and getattr(model, "num_classes", None) == 0:  # as DINOv2 and SigLIP are published
         model.reset_classifier(max(1, num_classes))
     return cast(nn.Module, model)
+
+
+def without_download(name: str, options: Mapping[str, Any], pretrained: bool, **others: Any) -> dict[str, Any]:
+    """The arguments of `build_model` for the same network with random weights, for stored ones to replace."""
+    published = _AS_PUBLISHED.get(locate(name), {}) if pretrained else {}
+    return {"name": name, "options": {**published, **options}, "pretrained": False, **others}
 
 
 def call_factory(

@@ -14,18 +14,12 @@ from imm.data.names import is_encoder
 from imm.data.text.hub import encoder_config
 from imm.factories import source_digest
 from imm.methods.learners import LEARNERS
-from imm.models.catalogue import build_model, call_factory, locate
+from imm.models.catalogue import build_model, call_factory, locate, without_download
 from imm.models.restore import restore
 from imm.posterior import Posterior
 from imm.seeds import seeded
 from imm_flows.config.model import Model
 from imm_flows.store.records import Content, file_digest, json_digest
-
-# What torchvision changes in these models when it loads their published weights.
-_AS_PUBLISHED = {
-    ("torchvision", "googlenet"): {"transform_input": True, "aux_logits": False, "init_weights": False},
-    ("torchvision", "inception_v3"): {"transform_input": True, "init_weights": False},
-}
 
 
 class Network(Content):
@@ -70,13 +64,9 @@ class Network(Content):
     def arguments(self, *, download: bool = False) -> dict[str, Any]:
         """For `build_model`."""
         options = ({"config": self.encoder} if self.encoder else {}) | self.options
-        if self.pretrained and not download:
-            options = _AS_PUBLISHED.get(locate(self.name), {}) | options
-        return self.model_dump(include={"name", "input_shape"}) | {
-            "options": options,
-            "num_classes": self.outputs,
-            "pretrained": self.pretrained and download,
-        }
+        arguments = self.model_dump(include={"name", "input_shape", "pretrained"})
+        arguments |= {"options": options, "num_classes": self.outputs}
+        return arguments if download else without_download(**arguments)
 
     def holding(self, posterior: Posterior) -> nn.Module:
         """A new network that is the posterior's classifier."""
