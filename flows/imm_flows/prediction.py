@@ -11,6 +11,7 @@ from imm.errors import ImmError
 from imm.evaluation.predictor import Outputs, Predictor, joined, served_classes
 from imm.exporting.files import GRAPHS, export_graph, export_weights
 from imm.hardware import pick_device
+from imm.migration import with_readout
 from imm.posterior import Posterior
 from imm_flows.display import console, progress_bar
 from imm_flows.projects.config import read_project
@@ -63,7 +64,7 @@ def export(model: str | Path, file: str | Path, task: int | None = None) -> list
         if task is not None:
             raise ImmError("A state dict holds the heads of all tasks, so it takes no --task.")
         network = stored.network.arguments() if stored.network else None
-        return export_weights(open_posterior(store, stored.weights), file, network)
+        return export_weights(with_readout(open_posterior(store, stored.weights)), file, network)
 
 
 def _predictor(store: Store, stored: Result | Update, task: int | None, device: str) -> Predictor:

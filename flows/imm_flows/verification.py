@@ -9,8 +9,9 @@ from imm.errors import ImmError
 from imm.models.adapters import adapter_pairs
 from imm.posterior import GROUPS, Posterior
 from imm_flows.display import progress_bar
-from imm_flows.steps.merge import Derived, Merge
+from imm_flows.steps.merge import Derived
 from imm_flows.steps.method import Derive
+from imm_flows.steps.migration import derived_step
 from imm_flows.steps.tensors import inputs_first, open_posterior
 from imm_flows.store.records import Ref, refs_in
 from imm_flows.store.store import Store
@@ -40,11 +41,13 @@ def verify(run_id: str, run_code: bool = False) -> Verification:
             store.check(store.resolve(ref))
             found.checked.add(ref.run_id)
             settings = store.follow(ref).step
-            kind = Derive if "derivation" in settings else Merge if ref.kind == Merge.kind else None
-            steps[ref] = kind.model_validate(settings) if kind else None
+            if "derivation" in settings:
+                steps[ref] = Derive.model_validate(settings)
+            else:
+                steps[ref] = None if "measurement" in settings else derived_step(ref.kind, settings)
             if ref.kind in ("result", "update"):
                 return refs_in([settings.get(name) for name in ("weights", "state", "states")])
-            return refs_in(settings if kind else [])
+            return refs_in(settings if steps[ref] else [])
 
         order = list(inputs_first(store.record(run_id).ref, inputs_of))
         for done, ref in enumerate(order):

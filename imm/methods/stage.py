@@ -12,6 +12,7 @@ from imm.hardware import device_of
 from imm.methods.auto.method import Auto, Frozen, Untrained
 from imm.methods.method import Method, State
 from imm.methods.runner import DirectRunner
+from imm.migration import STATISTICS, is_format_1, state_part
 from imm.models.head import add_classes, find_head
 from imm.models.restore import backbone_of, restore
 from imm.posterior import GROUPS, Posterior
@@ -92,6 +93,9 @@ def packed(state: State) -> Posterior:
 
 
 def unpacked(posterior: Posterior) -> State:
+    if is_format_1(posterior):
+        statistics = {name: state_part(posterior, name) for name in STATISTICS}
+        return State(state_part(posterior, "weights"), None, statistics, tasks=1)
     if "state" not in posterior.details:
         raise ImmError("This posterior holds a model, but not what the next task needs. Use one from learn_task.")
     parts = {}

@@ -78,6 +78,8 @@ class Cosines(nn.Module):
 
 
 class Features(nn.Module):
+    """The readings side by side. Any cosines are taken of them, or of the inputs if there are no readings."""
+
     def __init__(self, readings: Sequence[Reading], cosines: Cosines | None = None) -> None:
         super().__init__()
         self.readings, self.cosines = tuple(readings), cosines
@@ -109,6 +111,5 @@ class Features(nn.Module):
             if (layer := backbone.get_submodule(reading.layer)) not in given:
                 raise ImmError(f"The head reads {reading.layer}, which the model skipped this time. Set plain_head.")
             parts.append(reading.of(layer, given[layer], mask))
-        if self.cosines is not None:
-            parts.append(self.cosines(inputs))
-        return torch.cat(parts, 1), logits
+        read = torch.cat(parts, 1) if parts else inputs
+        return read if self.cosines is None else self.cosines(read), logits

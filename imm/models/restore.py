@@ -7,6 +7,7 @@ from torch import nn
 
 from imm.errors import ImmError
 from imm.hardware import device_of
+from imm.migration import with_readout
 from imm.models.classifier import Classifier, LinearHead, Novelty, features_in, part_of
 from imm.models.head import load_posterior
 from imm.models.quadratic import QuadraticHead
@@ -18,7 +19,7 @@ def restore(model: nn.Module, posterior: Posterior) -> nn.Module:
 
     If the posterior has a head of its own, the model becomes a `Classifier`, whose `backbone` is the network.
     """
-    network = backbone_of(model)
+    network, posterior = backbone_of(model), with_readout(posterior)
     # The network has no output for a class that arrived after its last training.
     rows = (
         posterior.shape("mean", posterior.head[0])[0] if posterior.head and posterior.head[0] in posterior.mean else 0

@@ -19,7 +19,7 @@ from imm_flows.projects.ledger import Ledger
 from imm_flows.projects.observation import Observation
 from imm_flows.projects.package import Package
 from imm_flows.projects.reading import Examined, ReadBatch, read_batch
-from imm_flows.projects.update import Update
+from imm_flows.projects.update import Update, state_of
 from imm_flows.steps.data import Split
 from imm_flows.steps.network import Network
 from imm_flows.steps.recipes import describe
@@ -114,9 +114,8 @@ class Absorption:
         )
 
     def _champion_or_start(self, examined: Examined) -> tuple[Network, StoredState]:
-        if self.champion:
-            assert self.champion.state
-            return self.champion.network_in(self.project), self.champion.state
+        if self.champion and (entry := self.ledger.champion):
+            return self.champion.network_in(self.project), state_of(self.run, self.ledger, entry)
         model, train = examined.model, examined.train
         network = Network.describe(model, examined.input_shape, len(model.classes or train.classes))
         step = Start(

@@ -215,6 +215,8 @@ class Ledger:
         assert self.run
         if self.run.info.status != "FINISHED":  # the command that made it was killed
             client.set_terminated(self.run.info.run_id)
+        if self.run.data.tags[FORMAT_TAG] != str(FORMAT_VERSION):  # an older imm must not build on this entry
+            client.set_tag(self.run.info.run_id, FORMAT_TAG, str(FORMAT_VERSION))
         try:
             client.log_param(self.run.info.run_id, f"{entry.number:06}", stored)
         except MlflowException as error:

@@ -13,7 +13,7 @@ from imm_flows.projects.ledger import Entry, Ledger, entries_named, storable
 from imm_flows.projects.observation import Observation
 from imm_flows.projects.package import Package
 from imm_flows.projects.registry import Registry
-from imm_flows.projects.update import Update
+from imm_flows.projects.update import Update, state_of
 from imm_flows.steps.history import StoredContribution, base_of, contribution_of, start_of
 from imm_flows.steps.replay import Request
 from imm_flows.steps.task_runner import StoredState
@@ -82,12 +82,6 @@ def merge_again(run: Runner, registry: Registry, request: Request) -> Merged:
     drop_running_sums(store, before, after)
     assert entry.version
     return Merged(entry.version, entry.run_id, notes)
-
-
-def state_of(run: Runner, ledger: Ledger, entry: Entry) -> StoredState:
-    if (state := Update.model_validate(run.store.record(entry.run_id).step).state) is None:
-        raise ImmError(f"{ledger.project} holds batches of imm 0.1, which cannot be merged again.")
-    return state
 
 
 def _history(run: Runner, ledger: Ledger) -> list[StoredContribution]:

@@ -6,12 +6,14 @@ from typing import ClassVar, Literal
 from imm.errors import ImmError
 from imm.evaluation.checks import ClassRecord
 from imm_flows.display import console
+from imm_flows.execution.runner import Runner
 from imm_flows.projects.config import Project
-from imm_flows.projects.ledger import TURNED_DOWN, Verdict, experiment_of, storable
+from imm_flows.projects.ledger import TURNED_DOWN, Entry, Ledger, Verdict, experiment_of, storable
 from imm_flows.projects.observation import Observation
 from imm_flows.projects.ownership import other_inbox
 from imm_flows.projects.registry import open_project
 from imm_flows.steps.history import StoredContribution
+from imm_flows.steps.migration import migrated_state
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Pointer, Values
 from imm_flows.steps.task_runner import StoredState
@@ -75,6 +77,13 @@ class Update(Pointer):
         for name, value in (checks | (self.observation.metrics() if self.observation else {})).items():
             work.run.metric(name, value)
         return {"verdict": self.verdict}
+
+
+def state_of(run: Runner, ledger: Ledger, entry: Entry) -> StoredState:
+    """All that the next update builds on, for an entry in the champion's ancestry."""
+    update = Update.model_validate(run.store.record(entry.run_id).step)
+    tasks = sum(one.number <= entry.number for one in ledger.ancestry)
+    return update.state or migrated_state(run, update.weights, tasks)
 
 
 def champion_update(store: Store, project: Project) -> Update:

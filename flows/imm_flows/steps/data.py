@@ -1,7 +1,6 @@
 """Data, as steps refer to it: by where to read it and by what it must hold."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -13,11 +12,11 @@ from pydantic import BaseModel, ConfigDict
 from imm.data.batches import LabelledBatch
 from imm.data.examples import Examples
 from imm.data.labelled import Source
-from imm.data.names import ColumnKind, folded
+from imm.data.names import ColumnKind
 from imm.data.options import ReadOptions
 from imm.data.packing import packed, unpacked
 from imm.data.preprocessing import ImagePreprocessing, preprocessing_from_json
-from imm.data.sources import read_path, read_task
+from imm.data.sources import read_path
 from imm.data.tasks import Options, TaskSequence
 from imm.errors import ImmError
 from imm.factories import is_reference
@@ -69,7 +68,7 @@ class Data(Expected):
         for index, task in enumerate(self.sequence().tasks):
             classes = tuple(f"{task.name}/{name}" if own_outputs else name for name in task.classes)
             digest = json_digest([getattr(task, part).digest, classes])
-            data = cast(StudyData | BatchRows | BatchData, self)
+            data = cast(StudyData | BatchRows, self)
             splits.append(Split(digest=digest, data=data, index=index, part=part, name=task.name, classes=classes))
         return tuple(splits)
 
@@ -129,39 +128,10 @@ def packed_mask(mask: np.ndarray) -> str:
     return packed(np.packbits(mask).tobytes())
 
 
-class BatchData(Data):
-    """A batch in three parts, as the records of earlier releases refer to it."""
-
-    path: Path
-    label: str
-    ignore: tuple[str, ...]
-    held_out: float
-    seed: int
-    image_size: int | None = None
-    preprocessing: dict[str, Any] | None = None
-    """The champion's. The first batch fits its own."""
-    known: tuple[str, ...] = ()
-    """The champion's classes, whose spelling wins over another letter case."""
-
-    def load(self) -> TaskSequence:
-        options = replace(
-            self.options(),
-            validation=0.1 if self.held_out else 0,
-            test=self.held_out,
-            seed=self.seed,
-            preprocessing=preprocessing_from_json(self.preprocessing) if self.preprocessing else None,
-            image_size=self.image_size,
-        )
-        task, preprocessing = read_task(self.path, options, label=self.label, ignore=self.ignore)
-        spelling = {folded(name): name for name in self.known if len(name) > 1}
-        classes = tuple(spelling.get(folded(name), name) for name in task.classes)
-        return TaskSequence((replace(task, classes=classes),), classes, preprocessing, task.train.store.shape)
-
-
 class Split(Content):
     """One task's training, validation or test examples."""
 
-    data: StudyData | BatchRows | BatchData
+    data: StudyData | BatchRows
     index: int
     part: Part
     name: str

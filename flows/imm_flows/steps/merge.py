@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import SerializationInfo, SerializerFunctionWrapHandler, WrapSerializer, model_validator
+from pydantic import SerializationInfo, SerializerFunctionWrapHandler, WrapSerializer
 
 from imm.merging.merge import RELATIVE_EPSILON, merge
 from imm.merging.rule import MergeRule
@@ -27,8 +27,8 @@ class Derived(Step):
 
     @property
     def exact(self) -> bool:
-        """Whether it gives the same bits on any machine."""
-        raise NotImplementedError
+        """Whether it gives the same bits on any machine. A linear solver does not."""
+        return False
 
     @property
     def is_users_code(self) -> bool:
@@ -52,15 +52,6 @@ def _without_place(method: str, default: SerializerFunctionWrapHandler, info: Se
     return method.rpartition(":")[2] if info.context == "key" else method
 
 
-# A record of format 1 has no options. These are the values that it was computed with.
-FORMAT_1_OPTIONS: dict[str, dict[str, float]] = {
-    "cov": {"damping": 1e-3},
-    "task-arithmetic": {"scale": 0.4},
-    "ties": {"scale": 1.0, "density": 0.2},
-    "magmax": {"scale": 0.5},
-}
-
-
 class Merge(Derived):
     kind: ClassVar[str] = "merge"
 
@@ -74,12 +65,6 @@ class Merge(Derived):
     base: Refs = ()
     keep_sums: bool = False
     """Store the merged statistics too, so that another task can be folded in."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, given: dict[str, Any]) -> dict[str, Any]:
-        scale = {"scale": given["scale"]} if given.get("scale") else {}
-        return {"options": FORMAT_1_OPTIONS.get(given["method"], {}) | scale, **given}
 
     @property
     def rule(self) -> MergeRule:

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from imm.errors import ImmError
 from imm_flows.display import console
 from imm_flows.environment import own_settings
+from imm_flows.store.records import FORMAT_TAG, FORMAT_VERSION
 
 # Every place where MLflow keeps an artifact's absolute address.
 _ADDRESSES = (
@@ -54,6 +55,8 @@ def prepare(file: Path, artifacts: Path) -> None:
             (schema,) = database.execute("SELECT version_num FROM alembic_version").fetchone()
             if schema not in _schemas():
                 raise ImmError(f"A newer MLflow than {version('mlflow')} wrote {file}. Upgrade imm and MLflow.")
+            if database.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
+                _back_up_older_format(database, file)
             if schema != _schemas()[0]:
                 _upgrade(database, file, file.with_name(f"mlflow-{schema}.backup.db"))
             _follow_move(database, artifacts)
@@ -84,6 +87,22 @@ def _draft_of(file: Path) -> Iterator[Path]:
         clear()
 
 
+def _back_up_older_format(database: sqlite3.Connection, file: Path) -> None:
+    """Older runs' artifacts are never changed, so this copy is all that it takes to go back to an older imm."""
+    query = "SELECT max(CAST(value AS INTEGER)) FROM tags WHERE key = ?"
+    if (stored := database.execute(query, [FORMAT_TAG]).fetchone()[0] or FORMAT_VERSION) < FORMAT_VERSION:
+        _back_up(database, file, backup := file.with_name(f"mlflow-format-{stored}.backup.db"))
+        console.print(f"An older imm wrote this workspace. Its store's backup is {backup}.", soft_wrap=True)
+    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _back_up(database: sqlite3.Connection, file: Path, backup: Path) -> None:
+    with _draft_of(file) as draft:
+        with closing(sqlite3.connect(draft)) as copy:
+            database.backup(copy)
+        draft.replace(backup)
+
+
 def _upgrade(database: sqlite3.Connection, file: Path, backup: Path) -> None:
     """MLflow's migrations are not atomic, so they run on a copy, which is then written back in one transaction."""
     from mlflow.db import upgrade
@@ -92,19 +111,16 @@ def _upgrade(database: sqlite3.Connection, file: Path, backup: Path) -> None:
 
     # The lock lasts until the connection closes, so nobody writes anything that the copy would miss.
     database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
-    with _draft_of(file) as draft:
-        with closing(sqlite3.connect(draft)) as copy:
-            database.backup(copy)
-        draft.replace(backup)
-        with own_settings(), closing(sqlite3.connect(draft)) as copy:
-            database.backup(copy)
-            try:
-                upgrade.main([sqlite_uri(draft)], standalone_mode=False)
-            except (MlflowException, SQLAlchemyError) as error:
-                cause = str(error).partition("\n")[0]
-                raise ImmError(f"MLflow could not upgrade {file}, which is unchanged: {cause}") from error
-            copy.executescript(_INDEXES)
-            copy.backup(database)
+    _back_up(database, file, backup)
+    with _draft_of(file) as draft, own_settings(), closing(sqlite3.connect(draft)) as copy:
+        database.backup(copy)
+        try:
+            upgrade.main([sqlite_uri(draft)], standalone_mode=False)
+        except (MlflowException, SQLAlchemyError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ImmError(f"MLflow could not upgrade {file}, which is unchanged: {cause}") from error
+        copy.executescript(_INDEXES)
+        copy.backup(database)
     console.print(
         f"Upgraded the tracking store for MLflow {version('mlflow')}. Its backup is {backup}.", soft_wrap=True
     )
