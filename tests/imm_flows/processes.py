@@ -18,6 +18,7 @@ LONGEST_SECONDS = 300
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     ["imm_flows.cli", "imm_flows.flows.study", "imm_flows.flows.remerge", "imm_flows.flows.update", "torch._dynamo"]
+    + ["imm_flows.flows.merge_project", "imm_flows.projects.erasure"]
     + ["mlflow.store.tracking.sqlalchemy_store", "mlflow.store.model_registry.sqlalchemy_store", "mlflow.pyfunc"]
 )
 

@@ -1,5 +1,6 @@
 """Seeded faults. IMM_FAULTS=200 runs more of them, and `-rP` shows how each ended."""
 
+import math
 import os
 import random
 import re
@@ -19,15 +20,17 @@ from imm_flows.servers.embedded import mlflow_server
 from imm_flows.servers.process import free_port
 from imm_flows.store.records import file_digest, refs_in
 from imm_flows.store.store import Store
+from imm_flows.store.upkeep import Survey
 from imm_flows.studies.frames import latest_results
 from tests.imm_flows.conftest import blobs
 from tests.imm_flows.processes import Command, eventually, query, servers_of
 
 SIGNALS = {"SIGKILL": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "Ctrl-C": signal.SIGINT}
 LOSSES = ("truncated artifact", "altered artifact", "deleted run", "deleted experiment")
-# Ten faults and three commands, so that thirty in a row hold every pair.
 FAULTS = (*SIGNALS, "full disk", *LOSSES, "server away", "first start-up")
-COMMANDS = ("run", "merge", "update")
+COMMANDS = ("re-merge", "rollback", "erase", "update", "run", "merge")
+# The first six seeds hold every command, and the first sixty every pair of a fault and a command.
+SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] if seed >= len(COMMANDS) else []) for seed in range(len(FAULTS))]
 SETTINGS = """
 model: {name: mlp, options: {hidden: [32]}}
 training: {epochs: 6, batch_size: 8, learning_rate: 0.01}
@@ -39,13 +42,18 @@ class Scenario:
     arguments: list
     before: Path
     """The workspace as the command finds it."""
-    seconds: float
-    new_runs: int
+    cpu_seconds: float
     weights: object
 
 
-def runs_in(home):
-    return query(home / "mlflow.db", "SELECT count(*) FROM runs")[0][0]
+def wait_for_cpu(command, seconds=math.inf):
+    """Return the CPU seconds that the command has used, once it has used these or has ended."""
+    used = 0
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(command.pid)
+        while (used := sum(process.cpu_times()[:2])) < seconds and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+    return used
 
 
 def weights_after(command, folder):
@@ -55,7 +63,20 @@ def weights_after(command, folder):
         run_ids = latest_results(store, None)[1] if command == "run" else [Ledger(store, "blobs").champion.run_id]
         steps = [store.record(run_id).step for run_id in run_ids]
         store.check_all([step["weights"] for step in steps])
-        return [[ref.digest for ref in refs_in(step["weights"])] for step in steps]
+        digests = [[ref.digest for ref in refs_in(step["weights"])] for step in steps]
+        if command == "run":
+            return digests
+        # The alias is where the ledger says, and no version is lost or made twice.
+        ledger, served = Ledger(store, "blobs"), store.client.get_model_version_by_alias("blobs", "champion")
+        assert served.tags["update"] == ledger.champion.run_id
+        return digests, len(ledger.versions), len(ledger.lineage), ledger.renames
+
+
+def holds_the_erased_batch(home):
+    with Store() as store:
+        (entry,) = (one for one in Ledger(store, "blobs").entries if one.batch == "2.csv")
+        (moments,) = store.record(entry.run_id).step["state"]["own"]["moments"]
+    return moments["digest"] in map(file_digest, (home / "artifacts").rglob("*.safetensors"))
 
 
 @pytest.fixture(scope="module")
@@ -64,31 +85,36 @@ def scenarios(tmp_path_factory, blank_home, prefect_url):
     home, found = shutil.copytree(blank_home, folder / "home"), {}
     blobs("abcd").to_csv(folder / "table.csv", index=False)
     (folder / "study.yaml").write_text(f"tasks: {{source: table.csv, split: 2}}\nlearners: [l2]{SETTINGS}")
-    (folder / "project.yaml").write_text(f"name: blobs\ninbox: inbox\nsettle_seconds: 0{SETTINGS}")
+    # A plain head has few features, which keeps every step quick.
+    project = f"name: blobs\ninbox: inbox\nsettle_seconds: 0\nauto: {{plain_head: true}}{SETTINGS}"
+    (folder / "project.yaml").write_text(project)
     (folder / "inbox").mkdir()
 
-    def undisturbed(*arguments):
+    def undisturbed(name, *arguments):
         before = shutil.copytree(home, folder / f"before-{len(list(folder.iterdir()))}")
-        command, started = Command(arguments, warm=True), time.monotonic()
+        seconds = wait_for_cpu(command := Command(arguments, warm=True))
         assert command.wait() == 0, command.output
-        seconds, new_runs = time.monotonic() - started, runs_in(home) - runs_in(before)
-        found[arguments[0]] = Scenario(arguments, before, seconds, new_runs, weights_after(arguments[0], folder))
+        found[name] = Scenario(arguments, before, seconds, weights_after(name, folder))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IMM_HOME", str(home))
         patch.setenv("PREFECT_API_URL", prefect_url)
-        undisturbed("run", folder / "study.yaml")
+        undisturbed("run", "run", folder / "study.yaml")
         with Store() as store:
             row = latest_results(store, None)[1][-1]
-        undisturbed("merge", row, "--alpha", "0.3", "--out", folder / "merged.safetensors")
+        undisturbed("merge", "merge", row, "--alpha", "0.3", "--out", folder / "merged.safetensors")
         home = shutil.copytree(blank_home, folder / "project")
         patch.setenv("IMM_HOME", str(home))
         blobs("ab").to_csv(folder / "inbox/1.csv", index=False)
-        undisturbed("update", folder / "project.yaml")
+        undisturbed("update", "update", folder / "project.yaml")
         (folder / "inbox/1.csv").unlink()
         blobs("bc", seed=1).to_csv(folder / "inbox/2.csv", index=False)
         blobs("de", seed=2).to_csv(folder / "inbox/3.csv", index=False)
-        undisturbed("update", folder / "project.yaml")
+        undisturbed("update", "update", folder / "project.yaml")
+        undisturbed("re-merge", "merge", folder / "project.yaml", "--without", "2.csv", "--rename", "a=z")
+        assert holds_the_erased_batch(home)
+        undisturbed("erase", "erase", folder / "project.yaml", "2.csv", "--yes")
+        undisturbed("rollback", "rollback", folder / "project.yaml", "--to", 1)
     return folder, found
 
 
@@ -114,9 +140,10 @@ def flows_left_running(prefect_url, since):
     return httpx.post(f"{prefect_url}/flow_runs/filter", json={"flow_runs": wanted}).json()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("IMM_FAULTS", len(FAULTS)))))
+@pytest.mark.parametrize("seed", range(int(os.environ["IMM_FAULTS"])) if "IMM_FAULTS" in os.environ else SEEDS)
 def test_the_same_command_finishes_alike_or_says_what_is_gone(seed, scenarios, prefect_url, tmp_path, monkeypatch):
-    fault, name, chance = FAULTS[seed % len(FAULTS)], COMMANDS[seed % len(COMMANDS)], random.Random(seed)
+    chance = random.Random(seed)
+    fault, name = FAULTS[seed % len(FAULTS)], COMMANDS[sum(divmod(seed, len(FAULTS))) % len(COMMANDS)]
     warm = fault != "first start-up"
     name = name if warm else "run"
     folder, scenario, home, since = scenarios[0], scenarios[1][name], tmp_path / "home", time.time()
@@ -135,10 +162,8 @@ def test_the_same_command_finishes_alike_or_says_what_is_gone(seed, scenarios, p
         if fault in LOSSES and name == "run":
             disturbed.wait()
         elif warm:
-            # Counting runs spreads the moments over the work, however busy the machine is.
-            wanted = runs_in(scenario.before) + chance.randrange(scenario.new_runs)
-            eventually(lambda: runs_in(home) >= wanted)
-            time.sleep(chance.uniform(0.05, 0.05 + min(0.5, scenario.seconds / scenario.new_runs)))
+            # CPU time spreads the moments over the work, however busy the machine is.
+            wait_for_cpu(disturbed, chance.uniform(0.02, scenario.cpu_seconds))
         else:
             time.sleep(chance.uniform(0.5, 15))
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
@@ -162,6 +187,10 @@ def test_the_same_command_finishes_alike_or_says_what_is_gone(seed, scenarios, p
         again = Command(scenario.arguments, warm=warm)
         if again.wait() == 0:
             assert weights_after(name, folder) == scenario.weights
+            if fault not in LOSSES:
+                with Store() as store:
+                    assert Survey.of(store).lost == {}
+                assert name != "erase" or not holds_the_erased_batch(home)
         else:
             assert fault in LOSSES and name != "run", again.output
             gone = r"Error: .*([0-9a-f]{32} (is missing|is damaged|was deleted)|history of blobs was deleted).*\n"

@@ -38,6 +38,9 @@ def erase(project: str | Path, batch: str, *, confirmed: bool = False) -> list[s
         check_inbox(registry)
         ledger = registry.ledger
         entries = _entries_of(ledger, batch)
+        if ledger.champion:
+            # The versions that go could be the only way back from a damaged champion.
+            store.check_all(store.record(ledger.champion.run_id).step)
         plan = _Plan(ledger, entries)
         makers = [one.number for one in ledger.entries if one.verdict in MAKES_MODEL and one.run_id in plan.updates]
         versions = sorted(number for number, maker in ledger.makers.items() if maker.number in makers)

@@ -40,6 +40,7 @@ def merge_again(run: Runner, registry: Registry, request: Request) -> Merged:
     known = state.statistics["moments"].classes
     changes = _still_to_do(request.changes(left_out, {*known, *ledger.renames}), ledger, known)
     if request.described() and changes == Changes() and request.inputs is None:
+        store.check_all(champion.model_dump(mode="json"))
         return Merged(ledger.versions[parent.number], parent.run_id, is_new=False)
 
     method, network, label = project.learning(), champion.network_in(project), f"{project.name} · re-merged"
@@ -68,6 +69,7 @@ def merge_again(run: Runner, registry: Registry, request: Request) -> Merged:
         fingerprints={key: ref for key, ref in champion.fingerprints.items() if key not in gone},
         model=run(package).ref,
     )
+    store.check_all(update.model_dump(mode="json"))
     entry = Entry(
         number=number,
         verdict="merged",
