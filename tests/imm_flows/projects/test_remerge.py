@@ -201,3 +201,21 @@ def test_a_backbone_that_moved_is_merged_anew_only_with_inputs(pipeline, cli):
     found = predict(PROJECT, "inputs")
     truth = pd.Series([name.split("/")[0] for name in found["input"]])
     assert (found["prediction"] == truth)[truth != "green"].all()
+
+
+@pytest.mark.slow
+def test_the_papers_merge_gives_the_remaining_batches_equal_weights(pipeline, cli):
+    Path("inbox").mkdir()
+    Path(PROJECT).write_text(SETTINGS + "model: {name: mlp, options: {hidden: [16]}}\nmethod: mode")
+    for week in (1, 2, 3):
+        blobs("abc", 200, seed=week).to_csv(f"inbox/{week}.csv", index=False)
+    update_project(PROJECT)
+    merged = merge_project(PROJECT, without=["2.csv"], rename=["a=z"], drop=["b"], method="mean")
+    assert "were not carried" in merged.notes[1] and verify(merged.run_id).recomputed >= 3
+    with Store() as store:
+        first, last = (link.open(store).own["trained"].mean for link in served().history if "moments" in link.own)
+        weights = served().state.open(store).weights.mean["hidden1.weight"]
+        torch.testing.assert_close(weights, (first["hidden1.weight"] + last["hidden1.weight"]) / 2)
+    assert answers("ac") == "zc"
+    assert absorb("4.csv", blobs("ac", 200, seed=4)) == "absorbed" and answers("ac") == "zc"
+    cli("report", PROJECT)

@@ -45,9 +45,8 @@ class _History:
         self.seen = {entry.number: found for entry in ledger.entries if (found := ledger.observation(entry))}
         self.turned_down = [entry.number for entry in ledger.entries if entry.verdict in TURNED_DOWN]
         # A batch that was turned down may have wrong labels, and one that was rolled back is no longer served.
-        self.trusted = {
-            one.number: self.seen[one.number] for one in reversed(ledger.ancestry) if one.number in self.seen
-        }
+        served = [one for one in ledger.ancestry if one.verdict == "merged"] + ledger.lineage
+        self.trusted = {number: seen for number, seen in self.seen.items() if number in {one.number for one in served}}
 
     def chapters(self) -> Iterator[Chapter]:
         yield self._accuracy()
