@@ -8,29 +8,32 @@ Whatever the gate stops is accepted, the inbox is deleted, and accuracy is measu
 
 import argparse
 import os
-import re
 import shutil
-import subprocess
-import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from click.testing import CliRunner
 
 from benchmarks.streams import Part, batches_of, read_part
+from imm_flows.cli import imm as commands
+from imm_flows.flows.update import TurnedDownError
+from imm_flows.servers.embedded import prefect_server
 
 BATCHES, WRONG, INPUTS = 8, 2, 600
 
 
+def imm(*words):
+    """Run the command in this process, and return what it printed."""
+    done = CliRunner().invoke(commands, words, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
 def measure(stream, seed, folder):
-    def imm(*words, check=True):
-        environment = os.environ | {"IMM_HOME": str(folder / "home")}
-        command = [sys.executable, "-m", "imm_flows", *map(str, words)]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        if check and done.returncode:
-            sys.exit(done.stdout + done.stderr)
-        return done
+    os.environ["IMM_HOME"] = str(folder / "home")
 
     def saved(part, name):
         part.save(folder / name)
@@ -38,17 +41,17 @@ def measure(stream, seed, folder):
 
     def absorb(project, batches):
         """Return the batches that the gate stopped."""
-        (folder / project).mkdir()
+        (folder / project).mkdir(exist_ok=True)
         (folder / f"{project}.yaml").write_text(f"name: {project}\ninbox: {project}\nsettle_seconds: 0\nseed: {seed}")
         stopped = []
         # The third batch is in the model before the later ones come.
         for numbers in (range(WRONG + 1), range(WRONG + 1, BATCHES)):
             for number in batches.keys() & numbers:
                 saved(batches[number], f"{project}/week-{number + 1}")
-            if (done := imm("update", f"{project}.yaml", check=False)).returncode:
-                if not (names := re.findall(r"Batch (\S+) is (?:rejected|held)", done.stderr)):
-                    sys.exit(done.stderr)
-                stopped += names
+            try:
+                imm("update", f"{project}.yaml")
+            except TurnedDownError as error:
+                stopped += (names := [one.standing.name for one in error.outcomes if one.standing.state != "absorbed"])
                 imm("update", f"{project}.yaml", *(f"--accept={name}" for name in names))
         shutil.rmtree(folder / project)
         (folder / project).mkdir()
@@ -77,10 +80,10 @@ def measure(stream, seed, folder):
     print(f"{stream}: the gate stopped {absorb('mislabelled', batches | {WRONG: wrong})}", flush=True)
     report("with the mislabelled batch", "mislabelled")
     name = f"week-{WRONG + 1}{Path(scored).suffix}"
-    print(printed := imm("merge", "mislabelled.yaml", "--without", name).stdout, end="")
+    print(printed := imm("merge", "mislabelled.yaml", "--without", name), end="")
     report("taken out", "mislabelled")
     if "--inputs" in printed:
-        print(imm("merge", "mislabelled.yaml", "--inputs", inputs).stdout, end="")
+        print(imm("merge", "mislabelled.yaml", "--inputs", inputs), end="")
         report("taken out, with inputs", "mislabelled")
     print(f"{stream}: the gate stopped {absorb('clean', others)}", flush=True)
     report("never had it", "clean")
@@ -92,7 +95,12 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="Leave the projects in this folder.")
     given = parser.parse_args()
-    for stream in given.streams:
-        with tempfile.TemporaryDirectory() as scratch:
-            (folder := (given.keep or Path(scratch)).absolute() / stream.replace("/", "-")).mkdir(parents=True)
-            measure(stream, given.seed, folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["IMM_HOME"] = scratch
+        with prefect_server() as server:
+            os.environ["PREFECT_API_URL"] = f"{server.url}/api"
+            for stream in given.streams:
+                folder = (given.keep or Path(scratch)).absolute() / stream.replace("/", "-")
+                folder.mkdir(parents=True, exist_ok=True)
+                with chdir(folder):
+                    measure(stream, given.seed, folder)

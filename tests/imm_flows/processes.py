@@ -1,6 +1,7 @@
 """The `imm` command in a process of its own, which a test can signal."""
 
 import atexit
+import logging
 import multiprocessing
 import os
 import sqlite3
@@ -65,6 +66,8 @@ def _main(arguments, environment, output):
     os.environ.update(environment)
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
+    # `main` silences MLflow through a variable that is read on import, which has already happened here.
+    logging.getLogger("mlflow").setLevel(logging.CRITICAL)
     sys.argv = ["imm", *arguments]
     try:
         main()
