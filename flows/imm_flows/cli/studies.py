@@ -137,25 +137,5 @@ def merge(
     click.echo(f"Run id: {frame.attrs['run_id']}")
 
 
-@click.command()
-@click.argument("study", required=False)
-@click.option("--out", default="report.html", callback=output_file, metavar="FILE", show_default=True)
-@click.option("--run-code", is_flag=True, help="Import the model or Dataset code that the runs name.")
-def report(study: str | None, out: Path, run_code: bool) -> None:
-    """Write one HTML page about a study's latest run, with CSV and LaTeX tables.
-
-    STUDY is its name; by default the study that ran last.
-    """
-    from imm_flows.store.store import Store
-    from imm_flows.studies.frames import latest_results
-
-    with Store() as store:
-        name, _ = latest_results(store, study)
-    prepare_prefect()
-    from imm_flows.flows.report import build_report
-
-    click.echo("\n".join(f"Wrote {path}" for path in build_report(name, str(out), run_code)))
-
-
 def _counts(steps: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in steps.items() if kind != "study") or "nothing"

@@ -26,6 +26,7 @@ from imm_flows.studies.options import option_names
 from imm_flows.studies.replay import replayed_result
 from imm_flows.studies.result import Result, stored_result
 from imm_flows.studies.sequence import STATISTICS
+from imm_flows.studies.view import show_study
 
 FILES_EXPERIMENT = "merged-files"
 
@@ -86,9 +87,11 @@ def remerge(
             "evaluations": evaluations,
             "sweep": None,
             "steps": steps,
+            "source": sources[0] if found else "",
         }
         result = run(merged.model_copy(update=changes).named())
         frame = results_frame(store, stored.study, [result.ref.run_id])
+        show_study(store, stored.study)
     frame.attrs = {"run_id": result.ref.run_id, "alpha": merged.alpha, "not_evaluated": reason, "notes": notes}
     return frame
 

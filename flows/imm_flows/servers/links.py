@@ -25,11 +25,17 @@ def save_view(
     Columns are written as `metrics.accuracy`, `params.seed`, `tags.reason` or `attributes.start_time`.
     The view is in the experiment's Views menu, and its description links to it.
     """
-    state = {"selectedColumns": [*map(_quoted, columns)], "orderByKey": _quoted(order_by), "orderByAsc": ascending}
+    state = {
+        "selectedColumns": [*map(_quoted, columns)],
+        # MLflow would cut each column's name short after a few letters.
+        "columnWidths": {_quoted(column): max(110, 8 * len(column.partition(".")[2]) + 40) for column in columns},
+        "orderByKey": _quoted(order_by),
+        "orderByAsc": ascending,
+    }
     view = {"name": "Results", "createdAt": int(1000 * time.time()), "state": json.dumps(state)}
     store.client.set_experiment_tag(experiment_id, VIEW_TAG, json.dumps(view))
     if DESCRIPTION_TAG not in store.client.get_experiment(experiment_id).tags:
-        link = f"[Open the table of results]({view_page('', experiment_id)})"
+        link = f"imm keeps its results here. [Open the table of results]({view_page('', experiment_id)})"
         store.client.set_experiment_tag(experiment_id, DESCRIPTION_TAG, link)
 
 

@@ -1,6 +1,7 @@
 """The two steps that run any method's recipes."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Annotated, Any
 
 from pydantic import SerializationInfo, SerializerFunctionWrapHandler, WrapSerializer
@@ -64,12 +65,18 @@ class Measure(RecipeStep):
 
         inputs = [work.load(source) for source in self.inputs]
         pairs = zip(self.train, self.validation, strict=True)
+        tasks = [TaskExamples(train.classes, train.examples(), validation.examples()) for train, validation in pairs]
+        model = work.model(self.network, inputs[0])
+        # A process's first step reads the data and builds the model, and its first optimiser imports much of torch.
+        # None of that is the cost of the method that happens to come first.
+        import_module("torch._dynamo")
+        work.run.restart_clock()
         notes: Values = {}
         result = measured(
             rebuild(self.measurement),
             inputs,
-            work.model(self.network, inputs[0]),
-            [TaskExamples(train.classes, train.examples(), validation.examples()) for train, validation in pairs],
+            model,
+            tasks,
             self.training,
             self.seed,
             self.own_softmax,

@@ -68,6 +68,10 @@ class RunWriter:
                 self._flush()
                 self._client.set_terminated(self.run_id, "FAILED" if isinstance(error, Exception) else "KILLED")
 
+    def restart_clock(self) -> None:
+        """Leave the time so far out of the step's seconds."""
+        self._started = time.monotonic()
+
     def checkpoints(self) -> Iterator[Path]:
         """Files that outlast a failed attempt at this step."""
         return (self._unfinished / f"training-{number}.safetensors" for number in itertools.count(1))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from imm.errors import ImmError
 from imm.evaluation.matrix import AccuracyMatrix
+from imm_flows.servers.links import DESCRIPTION_TAG
 from imm_flows.steps.data import Split
 from imm_flows.steps.history import StoredContribution
 from imm_flows.steps.network import Network
@@ -56,6 +57,8 @@ class Result(Pointer):
     sweep: Ref | None = None
     steps: tuple[Ref, ...] = ()
     """Every step that this row rests on."""
+    source: str = ""
+    """The run id of the row that this one was merged again from."""
 
     @property
     def task_identity(self) -> bool:
@@ -72,7 +75,7 @@ class Result(Pointer):
         return self.study
 
     def params(self) -> Mapping[str, object]:
-        named = self.model_dump(include={"study", "learner", "merge", "tuned", "variant", "seed", "scenario"})
+        named = self.model_dump(include={"study", "learner", "merge", "tuned", "variant", "seed", "scenario", "source"})
         alpha = ", ".join(f"{weight:.3g}" for weight in self.alpha)
         # MLflow's comparison plots the first parameters that differ, by name, so these sort after learner and merge.
         settings = {f"settings.{name}": value for name, value in self.settings.items()}
@@ -82,7 +85,9 @@ class Result(Pointer):
 
     def named(self) -> "Result":
         seed = "" if self.seed is None else f" · seed {self.seed}"
-        return self.model_copy(update={"label": row_name(self.learner, self.merge, self.tuned, self.variant) + seed})
+        alpha = "/".join(f"{weight:.3g}" for weight in self.alpha) if self.source and self.rule else ""
+        variant = f"{self.variant}, α={alpha}" if alpha else self.variant
+        return self.model_copy(update={"label": row_name(self.learner, self.merge, self.tuned, variant) + seed})
 
     def compute(self, work: Work) -> Values:
         # Accuracy comes first, since MLflow's comparison plots the first metric.
@@ -91,6 +96,10 @@ class Result(Pointer):
         work.run.metric("seconds", sum(step.seconds for step in steps if step.ref.kind != "evaluate"))
         work.run.metric("stored_bytes", sum(step.size for step in steps))
         work.link(self.steps)
+        if self.source:
+            page = f"#/experiments/{work.store.experiment(self.study)}/runs/{self.source}"
+            link = f"This was merged again from [the run {self.source[:8]}]({page})."
+            work.run.tags[DESCRIPTION_TAG] = f"{link}\n\n{work.run.tags[DESCRIPTION_TAG]}"
         return values
 
     def _log_accuracy(self, work: Work) -> Values:

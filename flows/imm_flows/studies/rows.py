@@ -8,7 +8,7 @@ from typing import Any
 from imm.training.loop import DivergedError
 from imm_flows.execution.runner import Runner
 from imm_flows.steps.recipes import describe, options_of
-from imm_flows.store.records import Record, Refs
+from imm_flows.store.records import Record, Refs, json_digest
 from imm_flows.studies.config import UNMERGED, Study, short_name
 from imm_flows.studies.result import Result
 from imm_flows.studies.sequence import Stages
@@ -60,8 +60,7 @@ class Rows:
             scenario=setting.scenario,
             device="cpu" if study.device == "cpu" else "auto",
             settings={
-                "model": study.model.name,
-                "head": study.model.head,
+                **_shared_settings(study, setting),
                 **asdict(replace(study.training, precision=self.run.precision(study.training.precision))),
                 **({"scale": study.scale} if study.scale else {}),
                 **options,
@@ -122,3 +121,20 @@ def _label(swept: Mapping[str, Any], options: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name}={swept[key]}" for key, name in names.items() if name in own or not key.startswith("transfer.")
     )
+
+
+def _shared_settings(study: Study, setting: Setting) -> dict[str, Any]:
+    """The model, the data and the statistics. Those of their options that are at their defaults are left out."""
+    sections = {"model": setting.model, "tasks": study.tasks, "statistics": study.statistics}
+    options = {
+        f"{name}.{key}": value
+        for name, section in sections.items()
+        for key, value in section.model_dump(mode="json", exclude={"name", "head"}, exclude_defaults=True).items()
+    }
+    return {
+        "model": setting.model.name,
+        "head": setting.model.head,
+        "data_digest": json_digest([split.digest for split in (*setting.train, *setting.test)])[:8],
+        **({"independent": True} if study.independent else {}),
+        **options,
+    }

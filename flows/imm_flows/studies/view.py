@@ -32,7 +32,7 @@ def show_study(store: Store, study: str) -> None:
     }
     # The data's digest says only that something changed, so it is shown only when no setting says what.
     if any(name.startswith("settings.tasks.") for name in differing):
-        differing.discard("data")
+        differing.discard("settings.data_digest")
     columns = ["metrics.accuracy", "metrics.forgetting", *(f"params.{name}" for name in sorted(differing))]
     save_view(store, experiment, columns, "metrics.accuracy")
     link_to_view(experiment)

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from playwright.sync_api import expect
 
-from imm_flows import run_study
+from imm_flows import remerge, run_study
 from tests.imm_flows.processes import IMM
 
 
@@ -30,7 +30,9 @@ def test_a_newcomer_finds_the_rows_what_sets_them_apart_and_the_way_back(
 ):
     with monkeypatch.context() as patch:
         patch.setenv("PREFECT_API_URL", prefect_url)
-        run_study(write_study("other.yaml"))
+        source = run_study(write_study("other.yaml"))["run_id"][0]
+        for alpha in (0.25, 0.75):
+            remerge(source, alpha=alpha)
         run_study(write_study("blobs.yaml"))
     run_study(write_study("blobs.yaml"), overrides=["training.epochs=1"])
 
@@ -52,13 +54,15 @@ def test_a_newcomer_finds_the_rows_what_sets_them_apart_and_the_way_back(
         page.get_by_role("columnheader").get_by_role("checkbox").first.click()
         page.get_by_role("button", name="Compare", exact=True).click()
         expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible()
-        page.get_by_role("link", name="blobs", exact=True).first.click()
+        page.get_by_role("link", name="blobs", exact=True).last.click()  # the breadcrumb
         expect(accuracy).to_be_visible()
 
         page.get_by_role("link", name="Experiments", exact=True).first.click()
         page.get_by_role("link", name="other", exact=True).click()
         expect(accuracy).to_be_visible()
-        page.get_by_role("link", name="weight → mode · seed 0").click()
+        expect(page.get_by_role("link", name="(re-merged, α=0.25/0.75)")).to_be_visible()
+        page.get_by_role("link", name="(re-merged, α=0.75/0.25)").click()
+        expect(page.get_by_role("link", name=f"the run {source[:8]}")).to_have_attribute("href", re.compile(source))
         page.get_by_role("button", name="Expand description").click()
         with page.expect_popup() as step:
             page.get_by_role("link", name=re.compile("fisher .*task-2")).click()

@@ -5,6 +5,7 @@ import html
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from imm import ImmError
 from imm_flows import load_results, run_study
@@ -25,7 +26,7 @@ def readable_on_a_phone(browser, file):
         return page.inner_text("body"), page.locator("table").evaluate_all(cells)
 
 
-def test_a_studys_report_explains_itself_and_works_without_data(write_study, pipeline, cli, browser, tmp_path):
+def test_a_studys_report_explains_itself_and_keeps_names_as_text(write_study, pipeline, cli, browser, tmp_path):
     study = write_study(
         name=HOSTILE, learners=["weight", "joint"], merges=["mean", "mode"], alpha_sweep=[0.2, 0.8], seeds=[0, 1]
     )
@@ -41,14 +42,19 @@ def test_a_studys_report_explains_itself_and_works_without_data(write_study, pip
     text, (results, _, tasks) = readable_on_a_phone(browser, tmp_path / "report.html")
     assert [row[:2] for row in results[1:]] == [["weight", "mean"], ["weight", "mode"], ["joint", "none"]]
     assert [row[-1] for row in tasks[1:]] == ["a, b", "c, d"]
-    for said in ("Mode-IMM: an average", "Weight transfer:", "model mlp", "learning_rate\n0.02", "Not shown: joint"):
+    for said in ("Mode-IMM: an average", "Weight transfer:", "model mlp", "learning_rate\n0.02", "[16]"):
         assert said in text
-    assert "own code" not in text
+    assert "Not shown: joint" in text and "own code" not in text
 
-    run_study(write_study(seeds=[1]))
+
+def test_a_studys_report_keeps_to_its_device_and_works_without_data(write_study, pipeline, cli, tmp_path, monkeypatch):
+    run_study(write_study(device="cpu"))
+    asked = set()
+    monkeypatch.setattr("imm_flows.execution.runner.pick_device", lambda name: asked.add(name) or torch.device("cpu"))
     (tmp_path / "table.csv").unlink()
     cli("report", "study", "--out", "later.html")
     assert "table.csv does not exist" in (tmp_path / "later.html").read_text()
+    assert asked == {"cpu"}
 
 
 def test_a_legend_stays_below_its_plot_and_inside_its_panel():
@@ -82,5 +88,7 @@ def test_a_projects_report_gives_each_verdict_and_needs_no_batch(pipeline, write
     text, (confusions, history) = readable_on_a_phone(browser, tmp_path / "report.html")
     assert confusions[1][:3] == ["<i>b</i>", "a", "3 of 103"]
     assert [row[1:3] for row in history[1:]] == [["3.csv", "bad"], ["2.csv", "absorbed"], ["1.csv", "absorbed"]]
-    assert "label" in history[1][-1] and history[2][history[0].index("before")] == "98.5%"
+    mistakes = sum(int(row[2].split()[0]) for row in confusions[1:])
+    assert history[2][history[0].index("before")] == f"{100 * (1 - mistakes / 200):.1f}%"
+    assert "has no column 'label'" in history[1][-1]
     assert "The champion is version 2" in text

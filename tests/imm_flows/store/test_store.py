@@ -26,6 +26,7 @@ def test_a_step_that_another_machine_is_computing_is_left_alone(home, tmp_path, 
     run_id = RunWriter(first, STEPS_EXPERIMENT, "train", "train", key).run_id
 
     second.close_abandoned()
+    assert second.find(key) is None
     assert second.client.get_run(run_id).info.status == "RUNNING"
     first.close_abandoned()
     assert second.client.get_run(run_id).info.status == "KILLED"

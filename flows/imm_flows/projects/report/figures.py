@@ -25,6 +25,8 @@ def over_updates(lines: Mapping[str, Series], y: str, turned_down: Sequence[int]
     axes.locator_params("x", integer=True, min_n_ticks=1)
     if from_zero:
         axes.set_ylim(0, max(5, 1.1 * axes.get_ylim()[1]))
+    else:
+        axes.set_ylim(min(95, axes.get_ylim()[0]), 101)
     return with_legend(figure)
 
 

@@ -34,7 +34,7 @@ def project_page(ledger: Ledger) -> str:
     served = f"The champion is version {ledger.versions.get(champion.number)}." if champion else "It has no champion."
     lead = (
         f"This is the project's history up to {datetime.now(UTC):%Y-%m-%d at %H:%M} UTC. {served} "
-        f"The number of batches that are in it is {len(ledger.lineage)}."
+        f"It has learnt {len(ledger.lineage)} of the batches below."
     )
     return render(ledger.project, lead, _History(ledger).chapters(), {})
 

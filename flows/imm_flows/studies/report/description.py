@@ -38,11 +38,12 @@ def settings(rows: Sequence[Run]) -> Chapter:
     values: dict[str, dict[str, None]] = defaultdict(dict)
     for run in rows:
         for name, value in sorted(run.data.params.items()):
-            if name.startswith("settings.") or name == "seed":
+            if name.startswith(("settings.", "merge.")) or name == "seed":
                 values[name.removeprefix("settings.")][value] = None
     return Chapter(
         "Model and settings",
-        "These are the settings that the rows were computed with. Several values mean that it differs between rows.",
+        "These are the settings that the rows were computed with. A setting with several values differs "
+        "between rows, and the options of the model and the tasks that are not listed had their defaults.",
         terms={name: "; ".join(seen) for name, seen in sorted(values.items())},
     )
 
