@@ -44,6 +44,14 @@ def bare_network(predictor, request, file):
     return lambda: session.run(None, arrays)
 
 
+def sizes(folder):
+    """The megabytes of the newest version, and of its files that a later one with the same backbone cannot share."""
+    head = max(folder.rglob("head.safetensors"), key=lambda file: file.stat().st_mtime)
+    files = {file: file.stat().st_size / 1e6 for file in head.parents[2].rglob("*") if file.is_file()}
+    own = sum(size for file, size in files.items() if file.stem not in ("backbone", "features"))
+    return f"{sum(files.values()):.1f}", f"{own:.1f}"
+
+
 def compare(data, folder, rounds, clock):
     import mlflow
 
@@ -73,7 +81,7 @@ def compare(data, folder, rounds, clock):
     times = [[milliseconds(call) for call in contestants] for _ in range(rounds)]
     bare, ours, slow = (f"{median(one):.2f}" for one in zip(*times, strict=True))
     ratio = median(one[1] / one[0] for one in times)
-    return data, model.model_config["runtime"], bare, ours, f"{ratio:.2f}", slow, f"{loading:.1f}"
+    return data, model.model_config["runtime"], bare, ours, f"{ratio:.2f}", slow, f"{loading:.1f}", *sizes(folder)
 
 
 def main():
@@ -90,6 +98,7 @@ def main():
             os.environ.pop(name, None)
         rows = [compare(data, Path(folder), given.rounds, clock) for data in given.data]
     columns = ["data", "runtime", "bare network, ms", "registered, ms", "ratio", "runtime: torch, ms", "loading, s"]
+    columns += ["version, MB", "not shared, MB"]
     print_table(f"One input, on {torch.get_num_threads()} threads, by {clock.__name__}", columns, rows)
 
 

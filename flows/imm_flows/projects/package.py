@@ -5,9 +5,12 @@ import json
 import tempfile
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import packages_distributions, version
+from itertools import islice
 from pathlib import Path
 from typing import ClassVar
+from urllib.parse import urlsplit
 
 import mlflow.pyfunc
 from mlflow.models import ModelSignature
@@ -24,7 +27,8 @@ from imm_flows.projects.versions import MODEL_FOLDER
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import Refs
+from imm_flows.store.records import FILE_TAG, STEPS_EXPERIMENT, Refs, file_digest
+from imm_flows.store.store import DamagedError, Store
 
 LEAST_FOR_ONNX = 1_000_000
 """With fewer weights, ONNX Runtime saves too little to be worth the seconds that tracing adds to loading."""
@@ -71,6 +75,8 @@ class Package(Step):
                 pip_requirements=self._requirements(preprocessing, is_large),
                 metadata={"classes": list(served_classes(posterior).values()), "columns": preprocessing.describe()},
             )
+        for artifact in (f"{MODEL_FOLDER}/data/imm/{name}" for name in served.TENSORS):
+            _share(work.store, work.run.folder / artifact, artifact)
         return {"weights": [ref.digest for ref in self.weights]}
 
     def _requirements(self, preprocessing: Preprocessing, with_onnx: bool) -> list[str]:
@@ -109,6 +115,16 @@ def _parts(posterior: Posterior) -> tuple[Posterior, Posterior, Posterior]:
         Posterior({}, readout=features),
         Posterior(last, readout=head, classes=posterior.classes, head=posterior.head, details=details),
     )
+
+
+def _share(store: Store, file: Path, artifact: str) -> None:
+    """Turn the file into a hard link, if an earlier version has the same one on this disk."""
+    condition = f"tags.`{FILE_TAG}{artifact}` = '{file_digest(file)}' and attributes.status = 'FINISHED'"
+    for earlier in islice(store.search([store.experiment(STEPS_EXPERIMENT)], condition, 1), 1):
+        if urlsplit(earlier.info.artifact_uri).scheme in ("file", ""):
+            with suppress(DamagedError, OSError):  # then, or on a disk without links, the copy stays
+                (link := file.with_suffix(".link")).hardlink_to(store.file(earlier, artifact))
+                link.replace(file)
 
 
 def _signature(preprocessing: Preprocessing, has_novelty: bool) -> ModelSignature:

@@ -23,7 +23,8 @@ from mlflow.types import ColSpec, Schema
 from PIL import Image
 from safetensors.torch import load_file
 
-from imm_flows import load_model, update_project
+from imm.exporting.graph import TOLERANCE
+from imm_flows import load_model, update_project, verify
 from imm_flows.cli import imm
 from tests.imm.data.samples import customers, messages, write_encoder
 from tests.imm_flows.conftest import blobs
@@ -88,7 +89,7 @@ def requests_of(rows):
 
 
 def assert_same(found, expected):
-    pd.testing.assert_frame_equal(pd.DataFrame(found), expected, check_dtype=False, rtol=1e-3, atol=1e-4)
+    pd.testing.assert_frame_equal(pd.DataFrame(found), expected, check_dtype=False, rtol=TOLERANCE, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -142,10 +143,12 @@ def test_novelty_is_printed_and_is_a_batch_s_drift_and_versions_hold_only_what_t
     ]
     assert [line[6] == "novel" for line in lines] == novel.tolist() and lines[0][1:5:2] == ["a", "b"]
     assert cli("predict", project, "inbox/2.csv").splitlines()[0].split("\t") == lines[0][:3]
-    update_project(project)
+    [outcome] = update_project(project)[-1:]
+    assert verify(outcome.standing.run_id).recomputed
     assert f"{100 * novel.mean():.1f}%" in cli("status", project)
-    for name in ("backbone.safetensors", "features.safetensors"):
-        assert (first / name).read_bytes() == Path(champion_folder(), "data/imm", name).read_bytes()
+    for name, copies in {"backbone": 1, "features": 1, "head": 2}.items():
+        files = [file.stat().st_ino for file in pipeline.rglob(f"{name}.safetensors")]
+        assert (len(files), len(set(files))) == (2, copies)
 
     refused = CliRunner().invoke(imm, ["export", project, "model.pkl"])
     assert refused.exit_code == 2 and "must end in" in refused.output
