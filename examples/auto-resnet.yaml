@@ -1,5 +1,6 @@
-# auto beside its controls and mode-IMM: a pretrained ResNet-18 over five tasks of CIFAR-10, with one shared head.
-# Expects cifar10/train/CLASS/*.png and cifar10/test/CLASS/*.png beside this file.
+# A pretrained ResNet-18 learns five tasks of CIFAR-10, with one shared head.
+# It compares auto with a frozen backbone, a random backbone, mode-IMM and training on all tasks at once.
+# Put the images beside this file, as cifar10/train/CLASS/*.png and cifar10/test/CLASS/*.png.
 tasks: {source: ./cifar10, split: 5, image_size: 64, max_per_class: 500}
 model: {name: resnet18.a1_in1k, pretrained: true}
 training: {epochs: 2, batch_size: 32}

@@ -1,5 +1,5 @@
-# The paper's two-task disjoint CIFAR-10, with the small CNN.
-# Expects cifar10/train/CLASS/*.png and cifar10/test/CLASS/*.png beside this file.
+# CIFAR-10 in two tasks of five classes, as in the IMM paper, with the small CNN.
+# Put the images beside this file, as cifar10/train/CLASS/*.png and cifar10/test/CLASS/*.png.
 tasks: {source: ./cifar10, split: 2}
 model: {name: cnn, head: fixed}
 training: {epochs: 8, batch_size: 64}

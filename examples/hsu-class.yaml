@@ -1,4 +1,5 @@
-# Class-incremental split MNIST with the recipe of Hsu et al. (2018).
+# Class-incremental split MNIST, with the settings of Hsu et al. (2018).
+# The model must choose among all the digits so far.
 tasks: {source: mnist, split: 5}
 model: {name: mlp, options: {hidden: [400, 400], input_dropout: 0, dropout: 0}, head: growing}
 training: {epochs: 4, batch_size: 128, optimizer: adam, learning_rate: 0.001}

@@ -1,4 +1,5 @@
-# Task-incremental split MNIST with the recipe of Hsu et al. (2018).
+# Task-incremental split MNIST, with the settings of Hsu et al. (2018).
+# Each task has its own outputs, and the model is told which task an example is from.
 tasks: {source: mnist, split: 5}
 model: {name: mlp, options: {hidden: [400, 400], input_dropout: 0, dropout: 0}, head: per-task}
 training: {epochs: 4, batch_size: 128, optimizer: adam, learning_rate: 0.001}

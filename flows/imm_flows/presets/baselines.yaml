@@ -1,6 +1,6 @@
-# Every learner on task-incremental split MNIST, with the recipe of Hsu et al. (2018).
-# For the other two scenarios, drop progressive and pathnet, set head to growing, and for
-# domain-incremental also set shared_labels.
+# Every learner on task-incremental split MNIST, with the settings of Hsu et al. (2018).
+# For the class-incremental scenario, remove progressive and pathnet, and set head to growing.
+# For the domain-incremental one, also set shared_labels to true.
 
 tasks:
   source: mnist

@@ -1,4 +1,5 @@
-# Ten pixel permutations of MNIST with one shared head: auto beside its controls, mode-IMM and cov.
+# Ten pixel permutations of MNIST, learnt one after another with one shared head.
+# It compares auto with a frozen backbone, a random backbone, L2 transfer with two merges and training on all tasks at once.
 
 tasks:
   source: mnist
@@ -16,6 +17,6 @@ training:
 learners: [auto, frozen, untrained, l2, joint]
 transfer:
   l2: 0.0001
-merges: [mode, cov]       # for l2; the others bring their own or need none
+merges: [mode, cov]       # applies only to l2; the other learners bring their own merge or need none
 matrix: false
 seeds: [0, 1, 2]

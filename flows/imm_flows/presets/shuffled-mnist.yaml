@@ -1,4 +1,4 @@
-# MNIST, then two pixel permutations of it, with the IMM paper's recipe (Lee et al. 2017).
+# MNIST, then two pixel permutations of it, with the IMM paper's settings (Lee et al. 2017).
 # Run it with `imm run FILE`. MNIST is read from IMM_DATA_DIR, or downloaded.
 
 tasks:
@@ -19,12 +19,12 @@ training:
 
 learners: [weight, l2, drop, l2+drop]
 transfer:
-  l2: 0.0001              # λ of L2 transfer
-  drop: 0.5               # p of drop transfer
+  l2: 0.0001              # the strength λ of L2 transfer's penalty
+  drop: 0.5               # the share of units that drop transfer drops
 
 statistics:
   estimator: exact
-  examples: null          # the Fisher of every training example
+  examples: null          # measure the Fisher on every training example
 
 merges: [none, mean, mode]
 alpha: equal

@@ -1,4 +1,5 @@
-# MNIST's digits in 2 tasks with one shared head: auto beside its controls and mode-IMM.
+# MNIST's digits in 2 tasks, learnt one after another with one shared head.
+# It compares auto with a frozen backbone, a random backbone, mode-IMM and training on all tasks at once.
 
 tasks:
   source: mnist
@@ -13,5 +14,5 @@ training:
   learning_rate: 0.001
 
 learners: [auto, frozen, untrained, weight, joint]
-merges: [mode]            # for weight; the others bring their own or need none
+merges: [mode]            # applies only to weight; the other learners bring their own merge or need none
 seeds: [0, 1, 2]

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -20,6 +22,11 @@ BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
 def test_a_printed_preset_is_the_preset(name, cli, tmp_path):
     (tmp_path / f"{name}.yaml").write_text(cli("init", name))
     assert read_study(tmp_path / f"{name}.yaml") == read_study(name)
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parents[3].glob("examples/*.yaml")), ids=lambda file: file.stem)
+def test_an_example_study_loads(file):
+    assert read_study(file)[0].study.name == file.stem
 
 
 @pytest.mark.parametrize(
