@@ -9,7 +9,8 @@ import pandas as pd
 from imm_flows.display import console
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-# Bare signs, a number, or a sign and one word. These can call no function and name no cell.
+# Text that starts like a formula but is harmless: signs alone, a signed number, or a sign and one word. None of these
+# can call a function or name a cell.
 _INERT = re.compile(r"[+-]+|[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?%?|[+@-][^\W\d]+")
 
 

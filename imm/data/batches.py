@@ -45,7 +45,8 @@ class LabelledBatch:
         table = pd.concat(tables, ignore_index=True).sort_values("content", kind="stable", ignore_index=True)
         # Equal rows are numbered, so that a later export with one more copy brings one new example.
         content: NDArray[Any] = table["content"].to_numpy() + table.groupby("content").cumcount().to_numpy(np.uint64)
-        # Where most rows have a twin, a row seen before is likely new all the same. Only a whole batch can repeat.
+        # If most rows equal another row of the same batch, then a row that was seen before is probably a new example
+        # all the same. So each fingerprint also covers the whole batch, and only a whole batch counts as a repeat.
         self.rows_often_coincide = bool(table["content"].duplicated(keep=False).mean() > 0.5)
         if self.rows_often_coincide:
             content += pd.util.hash_array(content).sum()

@@ -128,7 +128,8 @@ class _DatasetReader:
         return sha256(self.items.digests[self.rows])
 
     def read(self, rows: Tensor) -> Inputs:
-        # Each epoch's batches differ, so their rows seed fresh augmentation whichever worker reads them.
+        # The batch's row numbers seed the Dataset's own random augmentation. They differ between epochs, and do not
+        # depend on which worker reads them.
         with _seeded(zlib.crc32(rows.numpy().tobytes())):
             inputs = (self._input(row, checked=not place) for place, row in enumerate(self.rows[rows].tolist()))
             return join_inputs(torch.stack, list(map(self.images.pixels, inputs) if self.images else inputs))

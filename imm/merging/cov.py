@@ -79,7 +79,7 @@ def _solve(parts: Sequence[Terms], alpha: Tensor, damping: float) -> Tensor:
 def _damped(covariance: Tensor, damping: float) -> Tensor:
     precision = covariance.clone()
     diagonal = precision.diagonal(dim1=-2, dim2=-1)
-    # The floor gives the mean to a layer that saw only zeros.
+    # A layer that saw only zeros has a zero covariance. The tiny floor makes its merge the plain mean.
     diagonal += max(damping * float(diagonal.mean()), 1e-30)
     return precision
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from imm.merging.rule import MergeRule
 from imm.merging.terms import Merged, Terms, total
 
-# This many float64 entries stay in the cache over all the passes of one term.
+# Tensors are merged in chunks of this many float64 entries, which fit in the processor's cache.
 BLOCK = 2**16
 
 

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from imm.errors import ImmError
 
-# The weights, their gradients, Adam's two moments, an anchor and a snapshot.
+# Training holds six copies of the weights: themselves, their gradients, Adam's two moments, the earlier weights that a
+# penalty pulls towards, and the saved result.
 COPIES = 6
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from imm.models.forwards import replaced_forward
 
-# Past these, copying the patches costs more than the product saves.
+# Beyond these sizes, copying the image patches into a matrix costs more time than the matrix product saves.
 MOST_POSITIONS = 16
 LEAST_CHANNEL_PAIRS = 2**15
 

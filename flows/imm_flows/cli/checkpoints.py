@@ -25,7 +25,9 @@ def _options(context: click.Context, parameter: click.Parameter, settings: Seque
 @click.option("--model", metavar="NAME", help="A state dict's model: a torchvision or timm name, or FILE.py:FACTORY.")
 @click.option("--option", multiple=True, callback=_options, metavar="KEY=VALUE", help="An argument of that model.")
 @click.option("--text", default="text", show_default=True, metavar="COLUMN", help="The column that holds the text.")
-@click.option("--examples", default=1000, type=click.IntRange(1), show_default=True, help="Draw this many at most.")
+@click.option(
+    "--examples", default=1000, type=click.IntRange(1), show_default=True, help="Measure on at most this many."
+)
 @click.option("--estimator", default="sampled", type=click.Choice(["sampled", "exact"]), show_default=True)
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, cuda:N or mps.")
 def measure(

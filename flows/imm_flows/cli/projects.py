@@ -19,10 +19,10 @@ project_file = click.argument("project", metavar="PROJECT.yaml")
 @click.command()
 @project_file
 @click.option("--retry", multiple=True, metavar="NAME", help="Try a bad, rejected or rolled-back batch again.")
-@click.option("--accept", multiple=True, metavar="NAME", help="Absorb a held or rejected batch, on the record.")
+@click.option("--accept", multiple=True, metavar="NAME", help="Overrule the gate on a held or rejected batch.")
 @click.option("--inbox-moved", is_flag=True, help="This is the same project as before, with its inbox elsewhere.")
 def update(project: str, retry: tuple[str, ...], accept: tuple[str, ...], inbox_moved: bool) -> None:
-    """Fold the inbox's new batches into the registered model.
+    """Learn the inbox's new batches, and register each model that passes the gate's checks.
 
     Exits 1 if a batch is bad, or the gate holds or rejects it; the others are still absorbed.
     """
@@ -143,9 +143,9 @@ def _show_history(ledger: "Ledger") -> None:
 
 @click.command()
 @project_file
-@click.option("--to", "version", type=int, metavar="VERSION", help="By default the version before the champion.")
+@click.option("--to", "version", type=int, metavar="VERSION", help="By default, the one before the champion.")
 def rollback(project: str, version: int | None) -> None:
-    """Make an earlier version the champion. Later updates build on it."""
+    """Make an earlier version the champion, which is the one to serve. Later updates build on it."""
     from imm_flows.projects import status
 
     click.echo(f"The champion is now version {status.rollback(project, version)}. Restart the service to serve it.")

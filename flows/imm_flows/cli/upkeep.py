@@ -23,7 +23,9 @@ def check() -> None:
 
 @click.command()
 @click.option("--yes", is_flag=True, help="Remove it. Without this, only show what would go.")
-@click.option("--hours", default=24.0, type=click.FloatRange(0), show_default=True, help="Keep all that is younger.")
+@click.option(
+    "--hours", default=24.0, type=click.FloatRange(0), show_default=True, help="Keep anything newer than this."
+)
 def gc(yes: bool, hours: float) -> None:
     """Reclaim the space of steps that no result, registered model or project needs.
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 MARKERS = "os^Dv"
-# A panel this wide fits a phone's screen, with its text at full size.
+# A panel this wide fits a phone's screen without shrinking its text.
 WIDTH_INCHES, HEIGHT_INCHES, LINE_INCHES = 3.6, 2.8, 0.19
 MOST_ANNOTATED = 10
 

@@ -11,7 +11,7 @@ from imm_flows.projects.registry import Registry
 def inbox_of(registry: Registry) -> dict[str, str]:
     """The fields of an entry that say where the project file's inbox is."""
     inbox, store = registry.project.inbox.resolve(), registry.store
-    # On a shared server each user has a workspace of their own, so a path from it says nothing.
+    # On a shared server each user has a workspace of their own, so a path relative to it identifies nothing.
     from_home = "" if store.is_shared else os.path.relpath(inbox, store.workspace.home)
     return {"inbox": storable(str(inbox)), "inbox_from_home": storable(from_home)}
 

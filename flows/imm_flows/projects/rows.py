@@ -39,7 +39,7 @@ def show_new_entries(ledger: Ledger) -> None:
 def _show(ledger: Ledger, ledger_run: Run, entry: Entry) -> None:
     store, experiment_id = ledger.store, ledger_run.info.experiment_id
     update = store.run(entry.run_id) if entry.run_id else None
-    # With the update's own time on each figure, logging them again after a kill adds nothing.
+    # Each figure carries the update's own time, so MLflow ignores it if it is logged again after an interruption.
     figures = update.data.metrics if update else {}
     time = update.info.start_time if update else 0
     metrics = [Metric(name, value, time, entry.number) for name, value in figures.items()]

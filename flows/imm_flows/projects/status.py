@@ -81,7 +81,7 @@ def _why_keep(entry: Entry, registry: Registry, batch: Batch) -> str:
         return f"the champion is version {registry.foreign}, which imm did not make"
     if entry.unread == 0:
         return ""
-    # An entry without a count is from a reader that took only what lay in class folders.
+    # imm 0.1 did not count unread files. It read only what lay in class folders, so any other file is unread.
     if entry.unread is None:
         unread = batch.beside_class_folders()[1]
     else:

@@ -31,7 +31,7 @@ class Versions:
                 raise
         token = None
         while self.model:
-            # A project's name holds no quote, so it is safe in a query.
+            # A project's name cannot contain a quotation mark, so it is safe in a query.
             page = self._client.search_model_versions(f"name = '{self._name}'", page_token=token)
             self.listed |= {int(one.version): one for one in page}
             if not (token := page.token):

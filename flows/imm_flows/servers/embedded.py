@@ -9,9 +9,10 @@ from imm_flows.servers.process import HOST, Server, free_port
 from imm_flows.store.database import sqlite_uri
 from imm_flows.store.workspace import Workspace
 
-# A server for one command only records. By default it takes events one at a time, and lags far behind.
+# A server that lasts for one command only has to record its runs, so these services are switched off in it.
 _SCHEDULING = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "CANCELLATION_CLEANUP", "TRIGGERS")
-# The interval is cut to whole seconds, and 0 would spin.
+# By default Prefect stores events one at a time, and falls far behind. It rounds the interval down to whole seconds,
+# and an interval of 0 would keep a core busy.
 _RECORDING = {"BATCH_SIZE": "500", "READ_BATCH_SIZE": "500", "FLUSH_INTERVAL": "1"}
 
 Starting = Callable[[], Server]

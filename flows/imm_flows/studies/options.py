@@ -36,5 +36,5 @@ def check_known(options: Iterable[str], kinds: Iterable[type]) -> None:
 
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    # A bare dataclass takes no config, so it goes in a list.
+    # pydantic accepts no config for a plain dataclass, but does for a list of them.
     return TypeAdapter(list[kind], config=ConfigDict(allow_inf_nan=False))

@@ -133,7 +133,8 @@ class Stages:
         asked, seed = self.study.statistics, derive_seed(self.seed, task, "statistics")
         fisher = Fisher(asked.examples, seed, asked.estimator)
         if original:
-            # Its data is gone, so it is measured on the first task's inputs, with its own predictions as labels.
+            # The data that the starting model learnt from is gone. Its statistics are measured on the first task's
+            # inputs instead, with its own predictions as labels.
             estimator = "auto" if asked.estimator == "empirical" else asked.estimator
             fisher = replace(fisher, estimator=estimator, softmax=self._original_classes)
         return {Fisher.kind: fisher, Covariances.kind: Covariances(asked.examples, seed)}

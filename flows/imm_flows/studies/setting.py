@@ -21,7 +21,8 @@ class Setting:
         if model.head == "fixed":
             self.first_classes = sequence.classes
         elif study.independent:
-            # Each task adds its own rows, so that the others do not dilute them.
+            # The head starts with only the classes that all tasks share. Each task adds outputs for its own classes, so
+            # that a merge does not average those with the untrained outputs of other tasks.
             shared = set.intersection(*(set(split.classes) for split in self.train))
             self.first_classes = tuple(name for name in self.train[0].classes if name in shared)
         else:

@@ -8,7 +8,7 @@ from imm_flows.store.store import Store
 from imm_flows.studies.frames import RESULTS
 
 MOST_ROWS = 500
-# A row's name gives these already.
+# These parameters are in a row's name already, so they need no column.
 _NAMING = ("learner", "merge", "tuned", "variant")
 
 

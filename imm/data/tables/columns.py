@@ -110,7 +110,8 @@ class Column:
         codes = [code for code in self.codes if not code.part]
         if not codes or codes[-1].is_outgrown_by(values):
             return True
-        # Dates always move on, and would use up the spare slots.
+        # Only numbers get a new encoding when they leave their range. Dates always do, and would use up the spare
+        # inputs.
         beyond = ~np.any([code.reaches(values) for code in codes], axis=0) & np.isfinite(values)
         return self.kind == "number" and float(beyond.mean()) > 0.25 and varies(values[beyond])
 

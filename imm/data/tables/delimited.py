@@ -77,7 +77,7 @@ def find_header[Key](tops: Mapping[Key, list[list[str]]], expected: Sequence[str
     if not found:
         # Without a header the first row is data, so the message cannot list what was found.
         raise ImmError(f"{where} has no column {expected[0]!r}. It needs a header row with that name.")
-    # A title can be an expected name too, but then it is alone in its row.
+    # The header is the row with the most expected names. A title may be such a name too, but is alone in its row.
     key, header = max(found, key=lambda at: (found[at], len(rows[at]) > 1))
     for index in range(header):
         row = rows[key, index]

@@ -50,7 +50,7 @@ class TableEncoding(Preprocessing):
         flags = {name: slot for slot, name in enumerate(flagged)}
         columns = tuple(Column(name, kinds[name], flag=flags.get(name)) for name in map(str, batch.columns))
         fitted = cls(columns, 2**62).extended(batch, where, kinds)
-        # Columns that this batch said little about will need slots for a better code.
+        # A column whose values this batch hardly showed may need a better encoding later, so room is kept for it.
         unsettled = sum(
             one.kind == "undecided" or not all(code.is_settled for code in one.codes) for one in fitted.columns
         )

@@ -34,7 +34,8 @@ class TablePreprocessing(Preprocessing):
         # Rounding gives a constant column a tiny deviation, so its range decides whether it is scaled.
         mean, std = values.mean(axis=0), np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
         for place, column in enumerate(values.T):
-            # The mean of a few rows gives them away, and so does one that a wild cell dominates.
+            # A stored mean would reveal the user's values if it were of only a few rows, or dominated by one extreme
+            # cell.
             code = NumberCode.fit(column, 0, 1)
             if len(values) < MIN_ROWS or (code.rows and std[place] > 100 * code.scale):
                 mean[place], std[place] = code.centre, code.scale

@@ -159,7 +159,7 @@ class _Accumulator:
         return _Plan(tracer, max(1, examples) if tracer.strategy < Strategy.LOOP else 1, directions)
 
     def _backpropagate(self, logits: Tensor, sites: Sequence[GradientSite], directions: Sequence[Tensor]) -> None:
-        # Asking only for the sites skips the weight gradients of every layer that has a rule.
+        # Only the gradients that the rules read are asked for, so autograd skips the weight gradients of those layers.
         edges = [site.edge for site in sites]
         passes = [
             torch.autograd.grad(logits, edges, direction, retain_graph=True, allow_unused=True)

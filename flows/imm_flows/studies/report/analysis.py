@@ -66,7 +66,7 @@ class LossPlane(Scoring):
             method: merge([first, second], merge_rule(method, **options), base=start, scale=self.scale)
             for method, options in {"mean": {}, **self.methods}.items()
         }
-        # Buffers stay at the mean merge: outside the triangle, a variance could turn negative.
+        # Buffers keep the values of the mean merge. Extrapolating them could make a BatchNorm variance negative.
         model, classes = work.model(self.network, merges["mean"]), merges["mean"].classes
         shapes = {name: merges["mean"].mean[name] for name, _ in model.named_parameters()}
         points = [_with_all_rows(one, merges["mean"]) for one in (start, first, second)]

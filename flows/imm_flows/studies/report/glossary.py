@@ -18,8 +18,8 @@ COLUMNS = {
     "Evaluation and the program's start-up are not counted.",
 }
 LEARNERS = {
-    "auto": "Chooses for each task how far the backbone may move and how to merge it, and sets the classifier's "
-    "head from each class's stored mean and covariance.",
+    "auto": "Keeps the means and covariance of the classes' features, and classifies by linear discriminant "
+    "analysis. When a task brings back known classes, it also trains on it and merges the weights by IMM.",
     "weight": "Weight transfer: each task starts from the last task's weights. With no merge this is fine-tuning.",
     "l2": "L2 transfer: weight transfer with a penalty on the squared distance from the last task's weights.",
     "drop": "Drop transfer: dropout in which a dropped unit falls back to the last task's weights.",
