@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 import imm
 from benchmarks.timing import Work, in_turn, print_table, seconds, speed_up
-from benchmarks.workloads import CNN, MLP, RESNET
+from benchmarks.workloads import CNN, MLP, RESNET, Workload
 from imm.hardware import pick_precision
 
 Batches = Sequence[tuple[Tensor, Tensor]]
-# Each network with the examples in a round, and the batch sizes that each peer tries.
+# A network with the examples in a round, and the batch sizes that each peer tries.
+Case = tuple[Workload, int, Sequence[int]]
 SMALL_RESNET = replace(RESNET, shape=(3, 32, 32))  # the peers take minutes on larger images
 CASES = ((MLP, 16_384, (128, 512, 2048)), (CNN, 128, (4, 16, 64)), (SMALL_RESNET, 32, (4, 16, 32)))
 MORE_ON_A_GPU = 8
@@ -48,6 +49,7 @@ def nngeometry(model: nn.Module, batches: Batches) -> float:
 
 
 def asdl(model: nn.Module, batches: Batches) -> float:
+    vars(torch.jit).setdefault("script", lambda function: function)  # torch has dropped it; ASDL's Fisher needs none
     from asdl import FISHER_EXACT, LOSS_CROSS_ENTROPY, SHAPE_DIAG, FisherConfig, get_fisher_maker
 
     count = sum(len(labels) for _, labels in batches)
@@ -97,17 +99,16 @@ def _at_its_best(peer: Callable[..., float], model: nn.Module, tries: Sequence[B
     return min((partial(peer, model, batches) for batches in tries), key=seconds)
 
 
-def _rows(device: torch.device, rounds: int) -> Iterator[list[str]]:
-    for workload, count, sizes in CASES:
+def _rows(device: torch.device, rounds: int, cases: Sequence[Case], peers: Sequence[str]) -> Iterator[list[str]]:
+    precisions = (pick_precision("auto", device), "float32")
+    for workload, count, sizes in cases:
         if device.type != "cpu":
             count, sizes = MORE_ON_A_GPU * count, [MORE_ON_A_GPU * size for size in sizes]
-        counts = dict.fromkeys(("default", "float32"), count)
+        counts = dict.fromkeys(precisions, count)
         own = [workload.data(count, device)]
-        contestants: dict[str, Work] = {
-            "default": partial(ours, workload.model(device), own, pick_precision("auto", device)),
-            "float32": partial(ours, workload.model(device), own, "float32"),
-        }
-        for name, (module, peer) in PEERS.items():
+        contestants: dict[str, Work] = {one: partial(ours, workload.model(device), own, one) for one in precisions}
+        for name in peers:
+            module, peer = PEERS[name]
             # Whole gradients of each example are too slow for more, and this has no cost for each call.
             counts[name] = 16 if peer is per_example else count
             data = [tensor[: counts[name]] for tensor in own[0]]
@@ -123,16 +124,20 @@ def _rows(device: torch.device, rounds: int) -> Iterator[list[str]]:
                 print(f"{name} does not run {workload.name}: {str(error)[:100]}", file=sys.stderr)
         times = {name: [one / counts[name] for one in all_] for name, all_ in in_turn(contestants, rounds).items()}
         fastest = min(times.keys() & PEERS.keys(), key=lambda name: median(times[name]))
-        row = [workload.name, *(f"{1 / median(times[name]):,.1f}" if name in times else "–" for name in PEERS)]
+        row = [workload.name, *(f"{1 / median(times[name]):,.1f}" if name in times else "–" for name in peers)]
         yield row + [
-            f"{1 / median(times[name]):,.0f}, **{speed_up(times[name], times[fastest]):.1f}×**"
-            for name in ("default", "float32")
+            f"{1 / median(times[name]):,.0f}, **{speed_up(times[name], times[fastest]):.1f}×**" for name in precisions
         ]
 
 
-def fisher(device: torch.device, rounds: int) -> None:
+def fisher(device: torch.device, rounds: int, cases: Sequence[Case] = CASES, peers: Sequence[str] = (*PEERS,)) -> None:
     print_table(
         "The exact Fisher of ten classes, in examples a second. Ours also shows its ratio to the fastest peer.",
-        ["network", *PEERS, "ours, default", "ours, float32"],
-        _rows(device, rounds),
+        ["network", *peers, "ours, default", "ours, float32"],
+        _rows(device, rounds, cases, peers),
     )
+
+
+def cnn_fisher(device: torch.device, rounds: int) -> None:
+    """The closest race by itself."""
+    fisher(device, rounds, CASES[1:2], ["BackPACK"])

@@ -10,14 +10,15 @@ import torch
 from imm.hardware import fast_products
 
 Work = Callable[[], object]
+clock = time.perf_counter
 
 
 def seconds(work: Work) -> float:
-    started = time.perf_counter()
+    started = clock()
     work()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter() - started
+    return clock() - started
 
 
 def in_turn(contestants: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:

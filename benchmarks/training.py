@@ -85,15 +85,16 @@ def _against_peers(device: torch.device, rounds: int) -> Iterator[list[str]]:
             "default": ours(workload.model(device), *given, "auto"),
             "float32": ours(workload.model(device), *given, "float32"),
             "plain": plain_loop(workload.model(device), *given, autocast=False),
-            "autocast": plain_loop(workload.model(device), *given, autocast=True),
         }
+        if default == "bfloat16":  # where it is emulated, this would take many minutes
+            contestants["autocast"] = plain_loop(workload.model(device), *given, autocast=True)
         if find_spec("avalanche"):
             contestants["Avalanche"] = avalanche(workload.model(device), *given)
         times = in_turn(contestants, rounds)
         rates = {name: count / median(one) for name, one in times.items()}
         peer = "Avalanche" if "Avalanche" in times else "plain"
         row = [f"{workload.name}, batch {batch_size}", f"{peer} {rates[peer]:,.0f}"]
-        row += [f"{rates[name]:,.0f}" for name in ("plain", "autocast")]
+        row += [f"{rates[name]:,.0f}" if name in rates else "–" for name in ("plain", "autocast")]
         for name, precision in (("default", default), ("float32", "float32")):
             share = rates[name] * flops(workload, device) / product_rate(device, precision)
             row.append(f"{rates[name]:,.0f}, **{speed_up(times[name], times[peer]):.1f}×**, {share:.0%}")

@@ -44,6 +44,7 @@ def pick_precision(asked: Precision | Literal["auto"], device: torch.device) -> 
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        native = native and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # oneDNN can be missing, or held to AVX2
     return "bfloat16" if native else "float32"
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from imm.errors import ImmError
+from imm.hardware import constant
 
 Estimator = Literal["exact", "sampled", "empirical"]
 
@@ -39,7 +40,7 @@ class Directions:
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Iterator[Tensor]:
         """Yield tensors shaped like `logits`, one at a time: there may be thousands."""
-        columns = torch.tensor(self.columns(logits.shape[1]), device=logits.device)
+        columns = constant(tuple(self.columns(logits.shape[1])), logits.device, torch.int64)
         dtype = torch.promote_types(logits.dtype, torch.float32)
         probabilities = logits.detach()[:, columns].softmax(1, dtype=dtype)
         if self.estimator == "exact":

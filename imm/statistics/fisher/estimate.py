@@ -129,8 +129,9 @@ class _Accumulator:
         if not self.examples:
             raise ImmError("The Fisher needs at least one example, but there were no batches.")
         fisher = {stored_name(name): self.totals[parameter] for name, parameter in self.model.named_parameters()}
-        for name, total in fisher.items():
-            if not total.div_(self.examples).sum().isfinite():
+        sums = torch.stack([total.div_(self.examples).sum().to(self.device) for total in fisher.values()])
+        for (name, total), is_finite in zip(fisher.items(), sums.isfinite().tolist(), strict=True):
+            if not is_finite:
                 raise ImmError(f"The Fisher of {name!r} is not finite: check the weights and inputs for NaN.")
             total.clamp_min_(0)  # a sum over pairs of positions can round to just below zero
         return fisher

@@ -31,9 +31,13 @@ def test_bfloat16(case):
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="no GPU")
-def test_accelerator(case, monkeypatch):
+def test_accelerator(case):
     device = torch.accelerator.current_accelerator()
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, inputs, labels, expected = case
-    fisher = estimate_fisher(copy.deepcopy(model).to(device), [(inputs, labels)])
-    assert_same_fisher({name: value.cpu() for name, value in fisher.items()}, expected)
+    model = copy.deepcopy(model).to(device)
+    exact, rounded = (
+        {name: value.cpu() for name, value in estimate_fisher(model, [(inputs, labels)], precision=precision).items()}
+        for precision in (None, "bfloat16")
+    )
+    assert_same_fisher(exact, expected)
+    assert relative_error(rounded, expected) < 2e-2
