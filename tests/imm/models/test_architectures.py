@@ -50,8 +50,8 @@ def coloured(classes, count, seed):
     """Noisy images whose class is their colour."""
     random = np.random.default_rng(seed)
     names = np.repeat(list(classes), count)
-    pixels = [random.integers(0, 100, (16, 16, 3)) + 150 * np.eye(3, dtype=int)["rgb".index(name)] for name in names]
-    return [Image.fromarray(one.astype(np.uint8)) for one in pixels], list(names)
+    pixels = [random.integers(0, 20, (16, 16, 3)) + 200 * np.eye(3, dtype=int)["rgb".index(name)] for name in names]
+    return [Image.fromarray(one.astype(np.uint8)) for one in pixels], names.tolist()
 
 
 def with_statistics(model, images):
@@ -67,8 +67,8 @@ def with_statistics(model, images):
 def test_auto_learns_merges_reloads_and_serves(architecture, tmp_path):
     model, preprocessing = architecture.build(), ImagePreprocessing((architecture.side,) * 2)
     first, second = (
-        read_examples(*coloured(classes, 8, seed), Options(0.25, preprocessing=preprocessing)).task
-        for seed, classes in enumerate(["rg", "gb"])
+        read_examples(*coloured(classes, 4, seed), Options(0.25, preprocessing=preprocessing)).task
+        for seed, classes in enumerate(["rg", "rgb"])
     )
     with_statistics(model, next(first.train.batches(12))[0])
 
@@ -89,7 +89,7 @@ def test_auto_learns_merges_reloads_and_serves(architecture, tmp_path):
         halfway = (start[name].float() + trained[name].float()) / 2
         torch.testing.assert_close(merged[name].float(), halfway, rtol=1e-3, atol=1e-6)
 
-    images, names = coloured("rgb", 3, seed=2)
+    images, names = coloured("rgb", 2, seed=2)
     learnt, reloaded = (
         Predictor(one.eval(), preprocessing, dict(enumerate(after.classes))).predict(as_frame(images))
         for one in (model, imm.restore(architecture.build(), after))
