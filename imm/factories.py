@@ -4,10 +4,12 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -52,7 +54,7 @@ def load_class[Parent](reference: str, parent: type[Parent]) -> type[Parent]:
     found = load_factory(reference)
     if not (isinstance(found, type) and issubclass(found, parent)):
         raise ImmError(f"{reference} must be a subclass of imm.{parent.__name__}.")
-    if vars(found).get("__annotations__") and "__dataclass_fields__" not in vars(found):
+    if "__dataclass_fields__" not in vars(found) and inspect.get_annotations(found):
         raise ImmError(f"{reference} has options, so it needs @dataclass(frozen=True).")
     return found
 
@@ -133,19 +135,26 @@ def _forget_siblings(folder: Path, files: list[Path]) -> None:
 
 
 def _imported(file: Path, search: list[str]) -> Iterator[Path]:
+    for level, name in _imports_in(file.read_bytes(), file):
+        folders = [str(folder) for folder in file.parents[level - 1 : level]] or search
+        yield from (path for path in _module_files(name, folders) if path.suffix == ".py" and not _is_installed(path))
+
+
+@cache
+def _imports_in(source: bytes, file: Path) -> list[tuple[int, str]]:
+    """Each imported name, after the number of dots before it. Every step's key asks for them again."""
     try:
-        tree = ast.parse(file.read_bytes(), file)
+        tree = ast.parse(source, file)
     except (SyntaxError, ValueError) as error:
         raise ImmError(f"{file} is not valid Python: {error}") from error
+    names = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix, folders = "", search
-            if isinstance(node, ast.ImportFrom):
-                prefix = f"{node.module}." if node.module else ""
-                folders = [str(folder) for folder in file.parents[node.level - 1 : node.level]] or search
-            for alias in node.names:
-                found = _module_files(prefix + alias.name, folders)
-                yield from (path for path in found if path.suffix == ".py" and not _is_installed(path))
+        if isinstance(node, ast.Import):
+            names += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}." if node.module else ""
+            names += [(node.level, prefix + alias.name) for alias in node.names]
+    return names
 
 
 def _module_files(name: str, search: list[str]) -> Iterator[Path]:
@@ -164,6 +173,7 @@ def _module_files(name: str, search: list[str]) -> Iterator[Path]:
         search = list(spec.submodule_search_locations or []) if spec.origin else folders
 
 
+@cache
 def _is_installed(file: Path) -> bool:
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     folders = [Path(__file__).parent, *map(Path, libraries)]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from imm.data.text.hub import quiet_transformers
 from imm.errors import ImmError
 
 # What prepares a model's inputs and pools its outputs. A trainer's optimiser state and logs are left behind.
@@ -94,7 +95,7 @@ def save_model(model: Any, classes: Sequence[str], like: Path, out: Path) -> Non
     if classes:
         model.config.id2label = dict(enumerate(classes))
         model.config.label2id = {name: number for number, name in enumerate(classes)}
-    with _quietly():
+    with quiet_transformers():
         model.save_pretrained(out)
     if is_adapter_folder(like) and (tokenizer := open_tokenizer(like)) is not None:
         tokenizer.save_pretrained(out)
@@ -153,23 +154,9 @@ def _library(name: str) -> Any:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    logging = _library("transformers").logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
-@contextmanager
 def _reading(source: Path | str) -> Iterator[Any]:
     try:
-        with _quietly():
-            yield _library("transformers")
+        with quiet_transformers() as transformers:
+            yield transformers
     except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         raise ImmError(f"Cannot load {source}: {' '.join(str(error).split())[:300]}") from error

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from imm.errors import ImmError
-from imm.factories import load_factory, source_digest, source_files
+from imm.factories import load_class, load_factory, source_digest, source_files
+from imm.merging.rule import MergeRule
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +58,9 @@ def test_clear_errors(tmp_path, code, reference, message):
     (tmp_path / "own.py").write_text(code)
     with pytest.raises(ImmError, match=message):
         load_factory(reference.format(tmp_path))
+
+
+def test_a_class_whose_options_are_no_fields_is_refused(tmp_path):
+    (tmp_path / "rule.py").write_text("import imm\nclass Rule(imm.MergeRule):\n    share: float = 1.0")
+    with pytest.raises(ImmError, match="needs @dataclass"):
+        load_class(f"{tmp_path}/rule.py:Rule", MergeRule)

@@ -14,20 +14,28 @@ MAX_TOKENS = 256
 
 
 @contextmanager
-def fetching(name: str) -> Iterator[Any]:
-    """Give the `transformers` module, kept quiet, and name the encoder if it cannot be loaded."""
+def quiet_transformers() -> Iterator[Any]:
+    """Give the `transformers` module, without its warnings and progress bars."""
     transformers: Any = import_module("transformers")
     verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
-    except (OSError, ValueError) as error:
-        raise ImmError(f"Cannot load the text encoder '{name}': {str(error).strip().splitlines()[0]}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
         if bars:
             transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[Any]:
+    """Give the `transformers` module, and name the encoder if it cannot be loaded."""
+    try:
+        with quiet_transformers() as transformers:
+            yield transformers
+    except (OSError, ValueError) as error:
+        raise ImmError(f"Cannot load the text encoder '{name}': {str(error).strip().splitlines()[0]}") from error
 
 
 @cache
