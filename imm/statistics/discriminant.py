@@ -1,17 +1,18 @@
 """Linear discriminant analysis (LDA) of class moments, with exact leave-one-out scores."""
 
+from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from imm.data.stores import sha256
 from imm.models.classifier import NEVER
 from imm.statistics.moments import Moments
 from imm.statistics.symmetric import unpack
 
-_latest: dict[str, Tensor] = {}
+# A search for the ridge tries one on each side of the best.
+_latest: deque[tuple[float, Moments, Tensor]] = deque(maxlen=3)
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,18 @@ class Discriminant:
 
     @cached_property
     def factor(self) -> Tensor:
-        """The covariance's Cholesky factor. Several steps in a row need the same one, so the latest is kept."""
+        """The covariance's Cholesky factor. Several steps in a row need the same one, so the latest are kept."""
         moments = self.moments
-        key = sha256(f"{self.ridge} {moments.means.device}", moments.counts, moments.means, moments.scatter)
-        if (factor := _latest.get(key)) is None:
-            covariance = unpack(moments.scatter, moments.width).div_(moments.counts.sum())
-            # With one example a class there is no spread within classes, and the means set the scale.
-            between = moments.means[moments.counts > 0].var(0, correction=0).mean()
-            variance = torch.maximum(covariance.diagonal().mean(), 1e-2 * between).clamp_min(1e-12)
-            covariance.diagonal().add_(self.ridge * variance)
-            factor = torch.linalg.cholesky(covariance.T)  # Its transpose is itself, and LAPACK wants that layout.
-            _latest.clear()
-            _latest[key] = factor
+        for ridge, other, factor in list(_latest):
+            if ridge == self.ridge and other.equals(moments):
+                return factor
+        covariance = unpack(moments.scatter, moments.width).div_(moments.counts.sum())
+        # With one example a class there is no spread within classes, and the means set the scale.
+        between = moments.means[moments.counts > 0].var(0, correction=0).mean()
+        variance = torch.maximum(covariance.diagonal().mean(), 1e-2 * between).clamp_min(1e-12)
+        covariance.diagonal().add_(self.ridge * variance)
+        factor = torch.linalg.cholesky(covariance.T)  # Its transpose is itself, and LAPACK wants that layout.
+        _latest.append((self.ridge, moments, factor))
         return factor
 
     def rows(self, spread: float) -> tuple[Tensor, Tensor]:

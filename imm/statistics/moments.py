@@ -50,6 +50,10 @@ class Moments:
     def width(self) -> int:
         return self.means.shape[1]
 
+    def equals(self, other: "Moments") -> bool:
+        pairs = ((getattr(self, name), getattr(other, name)) for name in _TENSORS)
+        return all(one is two or (one.device == two.device and torch.equal(one, two)) for one, two in pairs)
+
     def __add__(self, other: "Moments") -> "Moments":
         """The moments of both sets of examples. Classes are matched by name, and new ones come last."""
         rows = (torch.cat([getattr(self, name), getattr(other, name)]) for name in _TENSORS[:-1])

@@ -39,8 +39,12 @@ class Train(Measurement):
     steps_in_epoch: int = 64
     """A small task takes smaller batches, down to 32 examples, to get this many steps."""
     cosine_scale: float = 16.0
-    rate_without_batch_norm: float = 0.1
-    """The share of the learning rate that a pretrained network without BatchNorm, such as a transformer, stands."""
+    peak: float = 2.0
+    """One cycle rises to this many times the learning rate, so that its mean is the rate that was asked for."""
+    peak_without_batch_norm: float = 0.1
+    """A pretrained network without BatchNorm, such as a transformer, stands much less."""
+    mirrored: float = 0.5
+    """The share of training images that are mirrored."""
     fix: bool = True
     shifted: float = 0.2
     """Beyond this `shift`, the same classes have come with other inputs."""
@@ -54,9 +58,11 @@ class Train(Measurement):
         counts = torch.cat([lesson.examples.labels, lesson.validation.labels]).bincount(minlength=len(lesson.classes))
         examples = lesson.examples.select((counts >= self.least_examples)[lesson.examples.labels].nonzero().flatten())
         size = min(lesson.settings.batch_size, max(32, len(examples) // self.steps_in_epoch))
-        settings = replace(lesson.settings, schedule="one-cycle", batch_size=size, batch_norm="match")
-        if self.pretrained and not any(hasattr(one, "running_var") for one in lesson.model.modules()):
-            settings = replace(settings, learning_rate=self.rate_without_batch_norm * settings.learning_rate)
+        delicate = self.pretrained and not any(hasattr(one, "running_var") for one in lesson.model.modules())
+        rate = lesson.settings.learning_rate * (self.peak_without_batch_norm if delicate else self.peak)
+        settings = replace(
+            lesson.settings, schedule="one-cycle", learning_rate=rate, batch_size=size, batch_norm="match"
+        )
         lesson, features = replace(lesson, examples=examples, settings=settings), features_in(layout)
         if len(examples.labels.unique()) < 2:
             return lesson.snapshot(trains="nothing")
@@ -100,16 +106,21 @@ class Train(Measurement):
         lesson = replace(lesson, examples=replace(lesson.examples, labels=places))
         with features.attached(model), eagerly(model), self._early_layers_fixed(lesson, features) as fixed:
             centre, directions = _class_directions(lesson, features)
+            # A mirrored sign may be another sign, so mirror images have directions of their own.
+            directions = nn.Parameter(directions.repeat(2, 1))
 
             def loss(inputs: Inputs, labels: Tensor) -> Tensor:
                 for layer in fixed:
                     layer.training = False
+                plain = len(labels)
                 if isinstance(inputs, Tensor) and lesson.examples.store.holds_images:
-                    inputs = distorted(inputs)
+                    plain -= int(self.mirrored * plain)
+                    inputs = distorted(torch.cat([inputs[:plain], inputs[plain:].flip(-1)]))
                 read = features(model, inputs)[0]
                 # The features' mean moves as they train, and a handful of examples says too little about it.
                 read = read - (read.mean(0) if len(read) >= 8 else centre)
-                cosines = nn.functional.normalize(read) @ nn.functional.normalize(directions).T
+                own, mirror = (nn.functional.normalize(read) @ nn.functional.normalize(directions).T).chunk(2, 1)
+                cosines = torch.cat([own[:plain], mirror[plain:]])
                 return nn.functional.cross_entropy(self.cosine_scale * cosines.float(), labels, label_smoothing=0.1)
 
             trained = nn.ParameterList([*model.parameters(), directions])
@@ -145,7 +156,7 @@ class Train(Measurement):
 
 
 @torch.no_grad()
-def _class_directions(lesson: Lesson, features: Features) -> tuple[Tensor, nn.Parameter]:
+def _class_directions(lesson: Lesson, features: Features) -> tuple[Tensor, Tensor]:
     """The mean of some examples' features, and the direction from it to each class's mean."""
     examples, classes = seeded_subset(lesson.examples, 1024), int(lesson.examples.labels.max()) + 1
     with evaluating(lesson.model), fast_small_maps(lesson.model):
@@ -153,7 +164,7 @@ def _class_directions(lesson: Lesson, features: Features) -> tuple[Tensor, nn.Pa
         read = torch.cat([one for (one, _), _ in outputs])
     sums = 1e-3 * torch.randn(classes, read.shape[1]).to(read)
     sums.index_add_(0, examples.labels.to(read.device), read - read.mean(0))
-    return read.mean(0), nn.Parameter(nn.functional.normalize(sums))
+    return read.mean(0), nn.functional.normalize(sums)
 
 
 def _halved(trained: Posterior) -> Posterior:
