@@ -1,5 +1,6 @@
 """One check of the gate, and the answers that it is made on."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 MOST_NAMED = 8
+# A model rules a label out if it gives it less than this share of the probability that a blind guess would.
+RULED_OUT = 0.15
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class ClassRecord(NamedTuple):
 
     accuracy: float
     examples: float
+    ruled_out: float = 0.0
+    """The share of those examples whose label the model ruled out."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,12 @@ class Answers:
     @property
     def right(self) -> Tensor:
         return (self.logits.argmax(1) == self.labels).double()
+
+    @property
+    def ruled_out(self) -> Tensor:
+        """Even a weak model seldom rules out a true label, so this shows wrong ones far sooner than accuracy does."""
+        own = self.logits.log_softmax(1).gather(1, self.labels[:, None])[:, 0]
+        return (own < math.log(RULED_OUT / self.logits.shape[1])).double()
 
     def tallies(self) -> dict[str, tuple[int, int]]:
         """How many of each class's examples are right, and how many there are."""

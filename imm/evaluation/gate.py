@@ -9,11 +9,13 @@ from torch import Tensor
 
 from imm.evaluation.bounds import Gate
 from imm.evaluation.checks import Answers, Check, ClassRecord, listed
-from imm.evaluation.labels import STANDARD_ERRORS, check_classes_agree, has_dropped
+from imm.evaluation.labels import STANDARD_ERRORS, check_classes_agree, check_ruled_out, has_dropped
 
 # With this many examples of a class in the batch, what is measured on them outranks the estimate.
 ENOUGH_TO_MEASURE = 20
-MOST_NOVELTY = 0.5
+MOST_SHIFT = 0.2
+# Learning a batch that has drifted wins back at least this share of what the champion lost on it.
+LEAST_RECOVERY = 0.2
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,15 @@ class Estimate:
 class Evidence:
     """What is known about a candidate that has a champion to beat."""
 
-    served: Answers
-    """The champion's answers for the batch's examples of the classes that it serves."""
+    champion: Answers
+    """Its answers for the batch's examples of the classes that it serves, with all classes equally likely."""
+    prior: Tensor
+    """What it adds to those logits in service."""
     records: Mapping[str, ClassRecord]
-    novelty: float
-    """The share of those examples that the champion finds unlike anything seen."""
+    shift: float
+    """How far those examples have moved together, squared, as a share of the variance within classes."""
+    new_inputs: bool
+    """Whether a column that has always been constant now varies."""
     batch: Comparison
     holdout: Comparison | None
     estimates: Mapping[str, Estimate]
@@ -64,7 +70,7 @@ class Evidence:
 
 
 def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
-    batch, holdout, served = evidence.batch, evidence.holdout, evidence.served
+    batch, holdout, even = evidence.batch, evidence.holdout, evidence.champion
     checks: list[Check] = []
     if evidence.carry_error is not None:
         error, bound = evidence.carry_error, gate.max_carry_error
@@ -73,13 +79,15 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
     # A holdout shows which of the champion and the batch is right, so a batch may contradict the champion there.
     measured = set(_tallied(holdout.champion, 1)) if holdout else set()
     vouched = measured if holdout and _champion_is_wrong(holdout, evidence.records) else set()
-    served = served[served.labels.new_tensor([name not in vouched for name in served.classes]).bool()[served.labels]]
-    batch = batch[batch.champion.labels < batch.known]
-    checks += check_classes_agree(served, evidence.records)
+    even = even[even.labels.new_tensor([name not in vouched for name in even.classes]).bool()[even.labels]]
+    served, batch = replace(even, logits=even.logits + evidence.prior), batch[batch.champion.labels < batch.known]
     steady = True
-    if len(served.labels):
-        drop = has_dropped(gate, served, evidence.records)
-        checks.append(drop if (steady := drop.passed) else _explained(drop, batch, evidence.novelty))
+    # The champion cannot speak for inputs that differ in a column that it never saw vary.
+    if len(served.labels) and not (evidence.new_inputs and evidence.shift > MOST_SHIFT):
+        checks += check_classes_agree(served, evidence.records)
+        for check in (has_dropped(gate, served, evidence.records), check_ruled_out(gate, even, evidence.records)):
+            checks.append(check if check.passed else _explained(check, batch, evidence.shift))
+            steady &= check.passed
     checks += _check_measured(gate, batch, "batch")
     measured |= set(_tallied(served, ENOUGH_TO_MEASURE)) if steady else set()
     checks += _check_estimated(gate, {name: one for name, one in evidence.estimates.items() if name not in measured})
@@ -104,17 +112,18 @@ def _champion_is_wrong(holdout: Comparison, records: Mapping[str, ClassRecord]) 
     return not all(check.passed for check in agreement) or _is_better(holdout.gains)
 
 
-def _is_better(gains: Tensor) -> bool:
-    """McNemar's test, at two standard errors."""
-    return float(gains.sum()) > 2 * math.sqrt(gains.count_nonzero())
+def _is_better(gains: Tensor, standard_errors: float = 2) -> bool:
+    """McNemar's test."""
+    return float(gains.sum()) > standard_errors * math.sqrt(gains.count_nonzero())
 
 
-def _explained(drop: Check, batch: Comparison, novelty: float) -> Check:
+def _explained(drop: Check, batch: Comparison, shift: float) -> Check:
     """The champion does worse than usual. That is drift if the inputs are familiar and learning helps."""
-    if novelty > MOST_NOVELTY:
-        cause = f"{novelty:.0%} of the examples are unlike any seen. Check the inputs' units and format"
-    elif not _is_better(batch.gains):
-        cause = "Learning the batch does not help, so its labels or inputs look noisy. Check them"
+    assert drop.champion is not None
+    if shift > MOST_SHIFT:
+        cause = "The inputs have moved far from the earlier ones. Check their units and format"
+    elif not _is_better(batch.gains, 1) or batch.gains.mean() < LEAST_RECOVERY * (drop.champion - drop.value):
+        cause = "Learning the batch hardly helps, so its labels or inputs look noisy. Check them"
     else:
         return replace(drop, name=f"{drop.name}, whose drift the candidate follows", passed=True)
     return replace(drop, advice=f"{cause}, above all for {drop.advice}" if drop.advice else cause)

@@ -14,6 +14,8 @@ from imm.evaluation.checks import Answers, Check, ClassRecord, listed
 STANDARD_ERRORS = 2.9
 FALSE_ALARMS = 0.004
 LEAST_EXAMPLES = 5
+# What a calibrated model is taken to do until its records say more.
+_CALIBRATED = ClassRecord(accuracy=0, examples=100, ruled_out=0.01)
 
 
 def check_signal(gate: Gate, candidate: Answers, untrained: Answers, known: int) -> Iterator[Check]:
@@ -78,6 +80,19 @@ def has_dropped(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord
     losses = {name: count * records[name].accuracy - right for name, (right, count) in tallies.items()}
     worst = [f"'{name}'" for name in sorted(losses, key=losses.__getitem__, reverse=True) if losses[name] > 1]
     return Check("the champion's accuracy on the batch", accuracy, bound, accuracy >= bound, usual, listed(worst))
+
+
+def check_ruled_out(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord]) -> Check:
+    """Fails if the champion, with all classes equally likely, rules out clearly more labels than it usually does."""
+    known = [_CALIBRATED, *(records[name] for name in champion.tallies())]
+    evidence = sum(one.examples for one in known)
+    usual = 1 - sum(one.ruled_out * one.examples for one in known) / evidence
+    doubted = champion[champion.ruled_out.bool()]
+    total, bound = len(champion.labels), max(usual - gate.max_forgetting, 0)
+    kept = total - len(doubted.labels)
+    passed = kept / total >= bound or _chance_of_so_few(kept, total, ClassRecord(usual, evidence)) > FALSE_ALARMS
+    worst = listed([f"'{label}'" for label in dict.fromkeys(label for label, *_ in doubted.mistakes())])
+    return Check("labels that the champion finds possible", kept / total, bound, passed, usual, worst)
 
 
 def check_names(champion: Answers, candidate: Answers, known: int) -> Iterator[Check]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from imm.data.examples import Examples
+from imm.data.preprocessing import preprocessing_from_json
+from imm.data.tables.encoding import TableEncoding
 from imm.evaluation.bounds import Gate
 from imm.evaluation.checks import Answers, Check, ClassRecord
 from imm.evaluation.estimate import Simulation
@@ -24,6 +26,7 @@ from imm.posterior import Posterior
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.drift import Drift
 from imm.statistics.moments import Moments
+from imm.statistics.symmetric import unpack
 
 # A class's record counts as at most this many examples, so that it follows what is measured now.
 LONGEST_RECORD = 200
@@ -76,6 +79,26 @@ class _Model:
     def as_served(self, answers: Answers) -> Answers:
         return Answers(answers.classes, answers.logits + self.prior, answers.labels)
 
+    def records(self, answers: Answers) -> dict[str, ClassRecord]:
+        right, ruled_out, records = self.as_served(answers).right, answers.ruled_out, {}
+        for row in answers.labels.unique().tolist():
+            own = answers.labels == row
+            records[answers.classes[row]] = ClassRecord(
+                float(right[own].mean()), int(own.sum()), float(ruled_out[own].mean())
+            )
+        return records
+
+    def shift(self, sample: Sample) -> float:
+        """The examples' mean offset from their classes' means: squared, less its noise, over the classes' variance."""
+        if not len(sample):
+            return 0.0
+        moments, shares = self.moments, sample.labels.bincount(minlength=len(self.served)) / len(sample)
+        offset = sample.features.mean(0) - shares @ moments.means
+        uncertainty = 1 / moments.sizes.clamp_min(1)
+        variance = unpack(moments.scatter, moments.width).trace() / (moments.counts @ (1 - uncertainty))
+        noise = 1 / len(sample) + shares.square() @ uncertainty
+        return float(offset.square().sum() / variance.clamp_min(1e-20) - noise)
+
     def is_novel(self, sample: Sample) -> Tensor:
         features = sample.features.cpu()
         return Novelty(self._novelty)(features) > 1 if self._novelty else torch.zeros(len(features), dtype=torch.bool)
@@ -118,7 +141,7 @@ def judge(
     fair = fair_part(whole, new.moments, recipe.least_examples, "trained" not in candidate.own or not reads_network)
     scores = new.discriminant.left_out(whole.features[fair], whole.labels[fair], new.calibration.spread)[0]
     answers = new.answers(whole[fair], classes, scores)
-    measured = new.as_served(answers).tallies() if len(fair) else {}
+    measured = new.records(answers)
     old = _Model(champion, recipe, reader) if champion.tasks else None
     known = len(old.served) if old else 0
     rows, untrained = fair, answers
@@ -140,9 +163,11 @@ def judge(
     )
     estimates, records, carried = _estimated(old, new, *simulations, records)
     evidence = Evidence(
-        served,
+        before[is_served],
+        old.prior,
         records,
-        float(novel[is_served].double().mean().nan_to_num()),
+        old.shift(sample[is_served.to(sample.labels.device)]),
+        bool(_constant_columns(champion) - _constant_columns(candidate)),
         Comparison(before[fair.cpu()], answers),
         _on_holdout(old, new, *holdout) if holdout else None,
         estimates,
@@ -154,6 +179,15 @@ def judge(
         return Judgement(checks, records, drift=drift)
     error = reliability_of(served.logits.softmax(1), served.labels).error
     return Judgement(checks, records, served.tallies(), served.mistakes()[:MOST_CONFUSIONS], error, drift)
+
+
+def _constant_columns(state: State) -> set[str]:
+    described = state.weights.details.get("preprocessing")
+    if not described or described["kind"] != TableEncoding.kind:
+        return set()
+    table = preprocessing_from_json(dict(described))
+    assert isinstance(table, TableEncoding)
+    return {one.name for one in table.columns if one.codes and not any(code.rows for code in one.codes)}
 
 
 def _without_training(new: _Model, old: _Model | None, weights: Posterior) -> tuple[Tensor, Answers]:
@@ -173,27 +207,30 @@ def _estimated(
 ) -> tuple[dict[str, Estimate], dict[str, ClassRecord], dict[str, ClassRecord]]:
     """The estimates for each served class, the champion's records for all of them, and those under the candidate."""
     moments, known = old.moments, len(old.served)
-    accuracy, examples = torch.tensor([records.get(name, (0.0, 0.0)) for name in moments.classes]).float().T
+    accuracy, examples = torch.tensor([records.get(name, (0.0, 0.0))[:2] for name in moments.classes]).float().T
     inflation = before.inflation_for(accuracy, examples, old.prior) if examples.any() else 1.0
     usual, now = before.accuracy(inflation, old.prior), after.accuracy(inflation, new.prior)
     table = torch.stack([before.accuracy(inflation), after.accuracy(inflation, among=known), after.accuracy(inflation)])
     estimates, champions, candidates = {}, {}, {}
     for row in old.served.nonzero().flatten().tolist():
         name, size = moments.classes[row], float(moments.sizes[row])
-        estimates[name] = Estimate(*table[:, row].tolist(), size)
+        champion, among_known, among_all = table[:, row].tolist()
+        estimates[name] = Estimate(champion, among_known, among_all, size)
         # A class that was never measured, as after an upgrade, starts from its estimate.
         record = champions[name] = records.get(name) or ClassRecord(float(usual[row]), min(size / 4, 20))
         moved = min(max(record.accuracy + float(now[row] - usual[row]), 0), 1)
-        candidates[name] = ClassRecord(moved, record.examples)
+        candidates[name] = record._replace(accuracy=moved)
     return estimates, champions, candidates
 
 
-def _blended(records: Mapping[str, ClassRecord], measured: Mapping[str, tuple[int, int]]) -> dict[str, ClassRecord]:
+def _blended(records: Mapping[str, ClassRecord], measured: Mapping[str, ClassRecord]) -> dict[str, ClassRecord]:
     blended = dict(records)
-    for name, (right, total) in measured.items():
-        accuracy, examples = records.get(name, (0.0, 0.0))
-        examples = min(examples, max(LONGEST_RECORD - total, total / 2))
-        blended[name] = ClassRecord((accuracy * examples + right) / (examples + total), examples + total)
+    for name, now in measured.items():
+        earlier = records.get(name, ClassRecord(0.0, 0.0))
+        examples = now.examples + min(earlier.examples, max(LONGEST_RECORD - now.examples, now.examples / 2))
+        share = now.examples / examples
+        accuracy = (1 - share) * earlier.accuracy + share * now.accuracy
+        blended[name] = ClassRecord(accuracy, examples, (1 - share) * earlier.ruled_out + share * now.ruled_out)
     return blended
 
 
