@@ -16,7 +16,6 @@ import torch
 import imm_flows
 from imm.data.unlabelled import read_inputs
 from imm.evaluation.accuracy import logit_batches
-from imm.evaluation.gate import balanced_accuracy
 from imm_flows.flows.update import TurnedDownError
 
 ALL = "airplane automobile bird cat deer dog frog horse ship truck"
@@ -58,7 +57,8 @@ def held_back_logits(model, folder):
 
 
 def percent(logits, labels):
-    return f"{100 * balanced_accuracy(logits.argmax(1), labels):.1f}"
+    """Every class has as many test images, so each counts equally."""
+    return f"{100 * (logits.argmax(1) == labels).double().mean():.1f}"
 
 
 def main(cifar, work):
@@ -98,7 +98,7 @@ def main(cifar, work):
                     f"{100 * estimate:.1f} / {percent(logits[labels < known, :outputs], labels[labels < known])}"
                 )
             known = logits.shape[1]
-        elif cells[-1] == "rejected":
+        elif cells[-1] in ("rejected", "held"):
             cells.append(outcomes[0].standing.note)
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
