@@ -12,9 +12,10 @@ from imm_flows.projects.config import read_project
 from imm_flows.projects.ledger import Entry, Ledger, OvertakenError
 from imm_flows.projects.update import champion_update
 from imm_flows.store.store import Store
+from tests.imm.evaluation.samples import narrow_features  # noqa: F401
 from tests.imm_flows.projects.conftest import champion, champion_folder
 
-pytestmark = pytest.mark.usefixtures("pipeline")
+pytestmark = pytest.mark.usefixtures("pipeline", "narrow_features")
 
 
 def states(outcomes):
@@ -76,7 +77,7 @@ def test_bad_and_shuffled_batches_fail_once_and_leave_no_trace(write_project, wr
         rows.assign(label=np.random.default_rng(0).permutation(rows["label"])).to_csv(f"inbox/{name}", index=False)
     write_table("inbox/1.csv", "ab")
     (tmp_path / "inbox/4.csv").write_text("x0,x1,x2,x3,x4,x5,label\n1,2,3,4,5,6,a\n1,2,3,4,5,6,\n")
-    pd.read_csv("inbox/1.csv").assign(x0=1e36).to_csv("inbox/4b.csv", index=False)
+    pd.read_csv("inbox/1.csv").assign(x0=1e36, x1=-1e36, x2=1e36).to_csv("inbox/4b.csv", index=False)
     write_table("inbox/5.csv", "ef")
     with pytest.raises(ImmError, match="4.csv, row 3") as caught:
         update_project(project)
@@ -87,7 +88,7 @@ def test_bad_and_shuffled_batches_fail_once_and_leave_no_trace(write_project, wr
         "rejected",
         "rejected",
         "bad",
-        "bad",
+        "rejected",
         "absorbed",
     ]
     assert "(holdout)" in outcomes[-1].checks[-1].name
