@@ -26,6 +26,7 @@ def verify(run_id: str, run_code: bool) -> None:
     how = f"to {error:.1e} of each tensor's norm" if error else "bit for bit"
     steps = f"{verdict.recomputed} steps agree" if verdict.recomputed > 1 else "the merge agrees"
     click.echo(f"Verified: {steps} {how}, and {len(verdict.checked)} runs' artifacts match their SHA-256.")
+    click.echo("Training and what was measured on data are checked by SHA-256 alone, and not computed again.")
 
 
 @click.command()
