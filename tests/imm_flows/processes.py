@@ -4,12 +4,14 @@ import atexit
 import logging
 import multiprocessing
 import os
+import signal
 import sqlite3
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from itertools import takewhile
 
 import psutil
 
@@ -73,6 +75,19 @@ def _main(arguments, environment, output):
         main()
     finally:
         atexit._run_exitfuncs()
+
+
+@contextmanager
+def imm_ui():
+    """Runs `imm ui` on free ports, and gives the addresses that it prints, by name."""
+    command = [*IMM, "ui", "--port", "0", "--prefect-port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            printed = takewhile(lambda line: "Ctrl-C" not in line, ui.stdout)
+            yield dict(line.split() for line in printed if "http://127.0.0.1:" in line)
+        finally:
+            ui.send_signal(signal.SIGINT)
+    assert ui.returncode == 0
 
 
 def query(database, sql):

@@ -67,7 +67,9 @@ def _parse(content: bytes | str, name: str) -> Any:
         parsed = YAML(typ="safe", pure=True).load(content)
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ImmError(f"{name}{line} is not valid YAML: {str(error.problem)[:200]}.") from error
+        has_no_break_space = "\xa0".encode() in (content if isinstance(content, bytes) else content.encode())
+        hint = " It has a no-break space, as text from a web page may: type a plain one." * has_no_break_space
+        raise ImmError(f"{name}{line} is not valid YAML: {str(error.problem)[:200]}.{hint}") from error
     except RecursionError as error:
         raise ImmError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels.") from error
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:

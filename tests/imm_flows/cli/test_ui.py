@@ -1,28 +1,11 @@
 """Both UIs in a real browser, on ports other than the defaults."""
 
 import re
-import signal
-import subprocess
-from contextlib import contextmanager
-from itertools import takewhile
 
 from playwright.sync_api import expect
 
 from imm_flows import remerge, run_study
-from tests.imm_flows.processes import IMM
-
-
-@contextmanager
-def imm_ui():
-    """The addresses that it prints, by name."""
-    command = [*IMM, "ui", "--port", "0", "--prefect-port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as ui:
-        try:
-            printed = takewhile(lambda line: "Ctrl-C" not in line, ui.stdout)
-            yield dict(line.split() for line in printed if "http://127.0.0.1:" in line)
-        finally:
-            ui.send_signal(signal.SIGINT)
-    assert ui.returncode == 0
+from tests.imm_flows.processes import imm_ui
 
 
 def test_a_newcomer_finds_the_rows_what_sets_them_apart_and_the_way_back(

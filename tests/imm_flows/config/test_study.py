@@ -51,6 +51,7 @@ def test_an_example_study_loads(file):
         (TASKS + "learners: [progressive]\nmodel: {head: per-task}\nmerges: [mode]", "nothing to merge"),
         (TASKS + "seeds: [0]\nseeds: [1]", "line 3.*duplicate key"),
         (TASKS + "seeds: [0", "not valid YAML"),
+        ("tasks:\n  source:\xa0digits\n  split: 2", "not valid YAML.*no-break space"),
         (TASKS + "model: !!python/name:os.system", "not valid YAML"),
         (TASKS + f"transfer: {{l2: {list(range(40))}, ewc: {list(range(40))}}}", "1,600 combinations"),
         ("seeds: [0]", "'tasks' is missing"),
