@@ -39,7 +39,7 @@ def first_layers(run_id):
 
 def test_a_learner_with_its_own_state_and_option(write_study, tmp_path):
     shutil.copy(Path(__file__).parents[3] / "examples/synaptic.py", tmp_path)
-    study = write_study(learners=["synaptic.py:Synaptic"], transfer={"stiffness": [0, 1000]}, merges=["none"])
+    study = write_study(learners=["synaptic.py:Synaptic"], transfer={"stiffness": [0, 100_000]}, merges=["none"])
     frame = run_study(study, workers=2)
     assert set(frame["learner"]) == {"Synaptic"}
     run_ids = frame.groupby("variant")["run_id"].first()

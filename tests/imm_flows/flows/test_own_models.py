@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 from imm import ImmError
+from imm.data.unlabelled import frame_inputs
 from imm.models.builtin import mlp
 from imm_flows import load_model, predict, remerge, run_study
 from imm_flows.store.store import Store
@@ -107,7 +108,7 @@ def test_a_trained_network_as_a_task_whose_data_is_gone(write_study, tmp_path):
     assert frame.loc[("lwf", "none"), "agreement"] > frame.loc[("weight", "none"), "agreement"]
     with Store() as store:
         start, fisher, *_ = stored_result(store, frame.loc[("weight", "mode"), "run_id"]).posteriors[0]
-        assert (start.kind, store.follow(fisher).step["estimator"]) == ("start", "sampled")
+        assert (start.kind, store.resolve(fisher).data.params["recipe.estimator"]) == ("start", "sampled")
 
 
 def test_a_trained_network_as_the_first_task(write_study, tmp_path):
@@ -116,7 +117,8 @@ def test_a_trained_network_as_the_first_task(write_study, tmp_path):
     computed = run_study(write_study(model=model)).attrs["computed"]
     assert (computed["train"], computed["fisher"]) == (1, 2)
     raw = run_study(write_study(model=model | {"mean": [0], "std": [2]}, learners="auto"))
-    assert load_model(raw["run_id"][0]).preprocessing.scale(np.ones((1, 6))).unique().tolist() == [0.5]
+    ones = pd.DataFrame(np.ones((1, 6))).add_prefix("x")
+    assert frame_inputs(ones, load_model(raw["run_id"][0]).preprocessing).unique().tolist() == [0.5]
     with pytest.raises(ImmError, match="2 outputs, for 3 classes"):
         run_study(write_study(model=model | {"classes": ["a", "b", "z"]}))
 
