@@ -20,6 +20,7 @@ lint: install
 benchmarks: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.jobs
 
 install: .venv/installed
 

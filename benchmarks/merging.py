@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import torchvision
 
-from benchmarks.product import new_workspace
 from benchmarks.timing import print_table, seconds
+from benchmarks.workspaces import new_workspace
 from imm.hardware import keep_freed_memory
 from imm.posterior import Posterior
 

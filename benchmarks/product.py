@@ -1,16 +1,10 @@
 """The commands as users run them, start-up included. These need the pipeline, and MNIST."""
 
-import os
 import sqlite3
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import torch
 
@@ -18,6 +12,7 @@ import imm
 from benchmarks.timing import in_turn, print_table, seconds
 from benchmarks.training import avalanche
 from benchmarks.workloads import MLP
+from benchmarks.workspaces import imm_command, new_workspace, python
 
 STORED_RUNS = 10_000
 # The same steps and artifacts, with almost no training.
@@ -26,22 +21,6 @@ BRIEFLY = [
     for change in ("training.epochs=1", "training.batch_size=1000", "statistics.examples=10", "alpha_sweep=[0.5]")
 ]
 START_PREFECT = "from imm_flows.servers.embedded import prefect_server\nwith prefect_server(): pass"
-
-
-def _python(*arguments: str) -> str:
-    return subprocess.run([sys.executable, "-P", *arguments], check=True, capture_output=True, text=True).stdout
-
-
-def imm_command(*arguments: str) -> str:
-    return _python("-m", "imm_flows", *arguments)
-
-
-@contextmanager
-def new_workspace() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, IMM_HOME=folder):
-        for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
-            os.environ.pop(name, None)
-        yield Path(folder)
 
 
 def _avalanche_epoch(device: torch.device, examples: int, l2: bool, drop: bool) -> float:
@@ -85,7 +64,7 @@ def _fill(database: Path) -> None:
 
 def commands(device: torch.device, rounds: int) -> None:
     def timed(*arguments: str) -> str:
-        return f"{median(seconds(partial(_python, *arguments)) for _ in range(rounds)):.2f}"
+        return f"{median(seconds(partial(python, *arguments)) for _ in range(rounds)):.2f}"
 
     with new_workspace() as home:
         imm_command("run", "disjoint-mnist", *BRIEFLY)

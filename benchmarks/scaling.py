@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.product import imm_command, new_workspace
 from benchmarks.timing import print_table, seconds
+from benchmarks.workspaces import imm_command, new_workspace
 
 SEEDS = "0,1,2,3,4,5"
 STUDY = ["learners=[weight]", "merges=[mode]", "tune=[]", "training.epochs=3", "statistics.examples=2000"]

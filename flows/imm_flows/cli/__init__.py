@@ -10,7 +10,7 @@ import click
 from imm.errors import ImmError
 from imm_flows.cli import checkpoints, projects, reports, servers, stored, studies, upkeep
 from imm_flows.environment import own_settings
-from imm_flows.startup import collect_rarely
+from imm_flows.startup import collect_rarely, quick_exit
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -42,6 +42,7 @@ def _follows_interrupt(error: BaseException | None) -> bool:
     return error is not None and (not isinstance(error, Exception) or _follows_interrupt(error.__context__))
 
 
+@quick_exit()
 def main() -> None:
     collect_rarely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -57,7 +58,8 @@ def main() -> None:
     except Exception as error:
         if not _follows_interrupt(error):
             raise
-        sys.exit("Aborted!")
+        click.echo("Aborted!", err=True)
+        sys.exit(1)
     finally:
         # Only the libraries' exit hooks are left, and an interrupt in one of them would print a traceback.
         for interrupt in (signal.SIGINT, signal.SIGTERM):

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -27,13 +28,16 @@ def update(project: str, retry: tuple[str, ...], accept: tuple[str, ...], inbox_
     Exits 1 if a batch is bad, or the gate holds or rejects it; the others are still absorbed.
     """
     from imm_flows.projects.config import read_project
+
+    settings = read_project(project)
+    if started := _work_is_likely(settings.inbox):
+        prepare_prefect()
     from imm_flows.projects.inbox import batches_in
     from imm_flows.projects.ownership import claim_inbox
     from imm_flows.projects.registry import open_project
     from imm_flows.projects.status import PASSED_OVER, PENDING, standing_of
     from imm_flows.store.store import Store
 
-    settings = read_project(project)
     batches = batches_in(settings.inbox)
     with Store() as store:
         registry = open_project(store, settings)
@@ -46,7 +50,8 @@ def update(project: str, retry: tuple[str, ...], accept: tuple[str, ...], inbox_
                 _say(_headline(one))
         click.echo("Nothing new to absorb.")
         return
-    prepare_prefect()
+    if not started:
+        prepare_prefect()
     from imm_flows.flows.update import TurnedDownError, update_project
 
     try:
@@ -54,6 +59,15 @@ def update(project: str, retry: tuple[str, ...], accept: tuple[str, ...], inbox_
     except TurnedDownError as error:
         _show(error.outcomes)
         raise
+
+
+def _work_is_likely(inbox: Path) -> bool:
+    """Whether the inbox has changed since the store did. To know takes MLflow, and Prefect can start meanwhile."""
+    from imm_flows.store.workspace import Workspace
+
+    database = Workspace.current().database
+    stored = database.stat().st_mtime if database.exists() else 0
+    return inbox.is_dir() and inbox.stat().st_mtime > stored and any(inbox.iterdir())
 
 
 def _show(outcomes: Sequence["Outcome"]) -> None:

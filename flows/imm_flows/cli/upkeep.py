@@ -26,7 +26,8 @@ def check() -> None:
 @click.option(
     "--hours", default=24.0, type=click.FloatRange(0), show_default=True, help="Keep anything newer than this."
 )
-def gc(yes: bool, hours: float) -> None:
+@click.option("--recomputable", is_flag=True, help="Also remove tensors that imm can compute again without data.")
+def gc(yes: bool, hours: float, recomputable: bool) -> None:
     """Reclaim the space of steps that no result, registered model or project needs.
 
     To give up results, first delete their rows or their experiment in `imm ui`.
@@ -36,6 +37,10 @@ def gc(yes: bool, hours: float) -> None:
     from imm_flows.store.upkeep import garbage_in, reclaim
 
     with Store() as store, garbage_in(store, hours) as garbage:
+        if recomputable:
+            from imm_flows.steps.recomputable import recomputable_in
+
+            garbage += recomputable_in(store, hours)
         if not garbage:
             click.echo(f"Nothing to reclaim: all is needed, or younger than --hours {hours:g}.")
             return

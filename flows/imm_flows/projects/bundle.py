@@ -5,8 +5,10 @@ the code, so models from different releases can be loaded in one process.
 """
 
 import ast
+import io
 import re
 import zipfile
+from functools import lru_cache
 from pathlib import Path
 
 import imm
@@ -24,11 +26,17 @@ def private_name() -> str:
 
 
 def write_library(archive: Path, name: str) -> None:
+    archive.write_bytes(_zipped_library(name))
+
+
+@lru_cache(maxsize=1)
+def _zipped_library(name: str) -> bytes:
     """The same library always gives the same bytes: the files are in order and carry no times."""
-    with zipfile.ZipFile(archive, "w") as library:
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as library:
         for file in sorted(_ROOT.rglob("*.py")):
             place = zipfile.ZipInfo(f"{name}/{file.relative_to(_ROOT).as_posix()}")
             library.writestr(place, importing(name, file), zipfile.ZIP_DEFLATED)
+    return archive.getvalue()
 
 
 def write_source(folder: Path, reference: str, name: str) -> str:

@@ -69,7 +69,8 @@ class Measure(RecipeStep):
         model = work.model(self.network, inputs[0])
         # A process's first step reads the data and builds the model, and its first optimiser imports much of torch.
         # None of that is the cost of the method that happens to come first.
-        import_module("torch._dynamo")
+        if self.name == "train":
+            import_module("torch._dynamo")
         work.run.restart_clock()
         notes: Values = {}
         result = measured(

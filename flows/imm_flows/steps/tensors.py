@@ -58,10 +58,13 @@ def open_posterior(store: Store, source: Refs) -> Posterior:
     return reduce(or_, parts) if parts else Posterior({})
 
 
+def is_own_derivation(step: Mapping[str, Any]) -> bool:
+    return "derivation" in step and not any(map(is_users, classes_in(step["derivation"])))
+
+
 def drop_tensors(store: Store, ref: Ref) -> None:
     """Free the space of a derivation's tensors. They are computed again from its inputs when they are next read."""
-    recipe = store.follow(ref).step.get("derivation")
-    if recipe is None or any(map(is_users, classes_in(recipe))):
+    if not is_own_derivation(store.follow(ref).step):
         raise ImmError(f"The {ref.kind} run {ref.run_id} is not a derivation of imm's own, so its tensors must stay.")
     store.drop_tensors(ref)
 

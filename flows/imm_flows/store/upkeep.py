@@ -113,7 +113,8 @@ def check_store(store: Store) -> tuple[int, list[str]]:
 class Garbage:
     name: str
     size: int
-    place: Run | Path
+    place: Run | Path | Ref
+    """A whole run, a folder, or the step whose tensors alone are to go."""
 
 
 @contextmanager
@@ -146,6 +147,9 @@ def reclaim(store: Store, garbage: Sequence[Garbage]) -> None:
     for one in garbage:
         if isinstance(run := one.place, Path):
             shutil.rmtree(run)
+            continue
+        if isinstance(run, Ref):
+            store.drop_tensors(run)
             continue
         # The files go first: if this is cut short, the run reads as damaged and is listed again.
         get_artifact_repository(run.info.artifact_uri, store.uri).delete_artifacts()
