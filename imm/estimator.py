@@ -77,7 +77,7 @@ class IncrementalClassifier:
                 network = self._built(described)
             champion = starting_state(network, prepared.task.classes, prepared.task.train, self.seed)
         task, seed = prepared.task, derive_seed(self.seed, champion.tasks)
-        chosen = {"decay": self.decay, "priors": self.priors, "alpha": self.alpha}
+        chosen: dict[str, Any] = {"decay": self.decay, "priors": self.priors, "alpha": self.alpha}
         method = served_method(self.method, pretrained=described["pretrained"], **chosen)
         try:
             run = DirectRunner(network, task.classes, task.train, task.validation, self.training, seed)

@@ -86,7 +86,8 @@ class Predictor:
         chances /= chances.sum(1, keepdims=True)
         # Logits give the order, since the probabilities of unlikely classes all round to zero.
         best = logits.argmax(1)[:, None] if top == 1 else np.argsort(-logits, 1, stable=True)[:, :top]
-        rows, columns = np.arange(len(best)), {}
+        rows = np.arange(len(best))
+        columns: dict[str, np.ndarray] = {}
         for place, chosen in enumerate(best.T):
             suffix = f"_{place + 1}" if place else ""
             columns |= {f"prediction{suffix}": self._names[chosen], f"probability{suffix}": chances[rows, chosen]}

@@ -17,8 +17,8 @@ from imm.data.stores import Inputs
 from imm.data.unlabelled import frame_inputs
 from imm.errors import ImmError
 from imm.evaluation.predictor import Predictor
-from imm.exporting.intake import Intake, Pixels, PlainRows, Tensors
-from imm.exporting.rows import Rows, Tokens
+from imm.exporting.intake import Intake, OwnTensors, Pixels, PlainRows
+from imm.exporting.rows import EncodedRows, Tokens
 
 TOLERANCE = 1e-3
 """How far a graph's logits and novelty may be from the model's, as a share of their size."""
@@ -26,7 +26,7 @@ _TRIALS = (1, 16)
 _INTAKES: dict[type, Callable[[Any], Intake]] = {
     ImagePreprocessing: Pixels,
     TablePreprocessing: PlainRows,
-    TableEncoding: Rows,
+    TableEncoding: EncodedRows,
     TextPreprocessing: Tokens,
 }
 Runtime = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -42,7 +42,7 @@ class Graph(nn.Module):
         if type(preprocessing) in _INTAKES:
             self.intake = _INTAKES[type(preprocessing)](preprocessing)
         elif input_shape:
-            self.intake = Tensors(input_shape)
+            self.intake = OwnTensors(input_shape)
         else:
             raise ImmError("The shapes of this model's inputs are not stored. Export it as .safetensors.")
         self.training = False
@@ -94,7 +94,7 @@ class Graph(nn.Module):
     def _trial(self, count: int) -> tuple[dict[str, Tensor], Inputs]:
         """The same made-up examples as the graph takes them, and as the predictor itself prepares them."""
         random = np.random.default_rng(count)
-        if isinstance(self.intake, Tensors):
+        if isinstance(self.intake, OwnTensors):
             inputs = torch.from_numpy(random.random((count, *self.intake.shape), np.float32))
             return {"inputs": inputs}, inputs
         frame = self.intake.made_up(count, random)

@@ -33,7 +33,7 @@ class Intake(nn.Module):
         raise NotImplementedError
 
 
-class Tensors(Intake):
+class OwnTensors(Intake):
     """For a model that was trained on the tensors of its own `Dataset`."""
 
     def __init__(self, shape: Sequence[int]) -> None:

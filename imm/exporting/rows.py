@@ -20,7 +20,7 @@ _PARTS = ("", "weekday", "hour", "month")
 _WORDS = ["my", "card", "is", "late", "please", "help", "where", "the", "money", "went"]
 
 
-class Rows(Intake):
+class EncodedRows(Intake):
     """`numbers` has a value for each number or date, and `categories` a code for each category."""
 
     source: Tensor
@@ -118,7 +118,10 @@ class Rows(Intake):
 class Tokens(Intake):
     def __init__(self, preprocessing: TextPreprocessing) -> None:
         super().__init__()
-        self.preprocessing, self.rows = preprocessing, Rows(preprocessing.table) if preprocessing.table.width else None
+        self.preprocessing, self.rows = (
+            preprocessing,
+            EncodedRows(preprocessing.table) if preprocessing.table.width else None,
+        )
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **cells: Tensor) -> Inputs:
         columns = {"columns": self.rows(**cells)} if self.rows else {}

@@ -112,4 +112,5 @@ class Features(nn.Module):
                 raise ImmError(f"The head reads {reading.layer}, which the model skipped this time. Set plain_head.")
             parts.append(reading.of(layer, given[layer], mask))
         read = torch.cat(parts, 1) if parts else inputs
+        assert isinstance(read, Tensor)
         return read if self.cosines is None else self.cosines(read), logits

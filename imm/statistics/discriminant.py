@@ -37,15 +37,16 @@ class Discriminant:
     def factor(self) -> Tensor:
         """The covariance's Cholesky factor. Several steps in a row need the same one, so the latest are kept."""
         moments = self.moments
-        for ridge, other, factor in list(_latest):
+        for ridge, other, kept in list(_latest):
             if ridge == self.ridge and other.equals(moments):
-                return factor
+                return kept
         covariance = unpack(moments.scatter, moments.width).div_(moments.counts.sum())
         # With one example a class there is no spread within classes, and the means set the scale.
         between = moments.means[moments.counts > 0].var(0, correction=0).mean()
         variance = torch.maximum(covariance.diagonal().mean(), 1e-2 * between).clamp_min(1e-12)
         covariance.diagonal().add_(self.ridge * variance)
-        factor = torch.linalg.cholesky(covariance.T)  # Its transpose is itself, and LAPACK wants that layout.
+        # Its transpose is itself, and LAPACK wants that layout.
+        factor: Tensor = torch.linalg.cholesky(covariance.T)
         _latest.append((self.ridge, moments, factor))
         return factor
 

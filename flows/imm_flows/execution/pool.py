@@ -21,8 +21,8 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 from imm.errors import ImmError
 from imm.hardware import Precision
 from imm_flows.display import progress_bar
+from imm_flows.execution.dispatcher import Dispatcher, Item, native_precision
 from imm_flows.execution.job import Found, Job, Runnable
-from imm_flows.execution.runner import Item, Runner, native_precision
 from imm_flows.execution.worker import find_or_compute, start_local_worker
 from imm_flows.servers.process import HOST
 from imm_flows.servers.recording import latest_task_run, wait_until_recorded
@@ -35,7 +35,7 @@ CONNECT_SECONDS = 10
 WORKER_SECONDS = 300
 
 
-class PoolRunner(Runner):
+class PoolRunner(Dispatcher):
     def __init__(
         self,
         store: Store,
@@ -86,12 +86,12 @@ class PoolRunner(Runner):
 
 
 @contextmanager
-def runner_for(store: Store, device: str, workers: int, dask: str | None) -> Iterator[Runner]:
+def runner_for(store: Store, device: str, workers: int, dask: str | None) -> Iterator[Dispatcher]:
     """`dask` is a scheduler's address, or `local` for a cluster of `workers` on loopback."""
     if workers < 1:
         raise ImmError(f"workers must be at least 1, not {workers}.")
     if workers == 1 and not dask:
-        yield Runner(store, device)
+        yield Dispatcher(store, device)
         return
     threads = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else max(1, torch.get_num_threads() // workers)
     with (
@@ -104,7 +104,7 @@ def runner_for(store: Store, device: str, workers: int, dask: str | None) -> Ite
 
 
 @contextmanager
-def _on_processes(store: Store, device: str, workers: int, threads: int) -> Iterator[Runner]:
+def _on_processes(store: Store, device: str, workers: int, threads: int) -> Iterator[Dispatcher]:
     others, settings = set(multiprocessing.active_children()), get_settings_context().model_copy()
 
     def adopt_settings() -> Any:
@@ -123,7 +123,7 @@ def _on_processes(store: Store, device: str, workers: int, threads: int) -> Iter
 
 
 @contextmanager
-def _on_dask(store: Store, device: str, address: str, workers: int, threads: int) -> Iterator[Runner]:
+def _on_dask(store: Store, device: str, address: str, workers: int, threads: int) -> Iterator[Dispatcher]:
     if not find_spec("prefect_dask"):
         raise ImmError("Dask needs prefect-dask: install imm with its `dask` extra.")
     from dask.base import annotate

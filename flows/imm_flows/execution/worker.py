@@ -14,9 +14,9 @@ from prefect.runtime import flow_run
 from imm.errors import ImmError
 from imm.hardware import pick_device
 from imm_flows.display import console, silence_prefect
+from imm_flows.execution.dispatcher import final_state
 from imm_flows.execution.executor import Executor
 from imm_flows.execution.job import Job
-from imm_flows.execution.runner import final_state
 from imm_flows.store.records import without_credentials
 from imm_flows.store.store import Store
 

@@ -1,6 +1,6 @@
 """The flow that merges a project's stored batches again, into a new champion."""
 
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.projects.config import read_project
 from imm_flows.projects.ownership import check_inbox
@@ -32,4 +32,4 @@ def merge_project(
         registry.check_champion_is_ours()
         check_inbox(registry)
         request = Request(without or (), rename or (), drop or (), decay, method, alpha, inputs)
-        return merge_again(Runner(store, settings.device), registry, request)
+        return merge_again(Dispatcher(store, settings.device), registry, request)

@@ -10,7 +10,7 @@ from imm.errors import ImmError
 from imm.factories import resolve_file
 from imm.merging.alpha import Alpha, mixing_weights
 from imm.merging.rules import MERGES, merge_rule, rule_class
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.steps.evaluate import Evaluate
 from imm_flows.steps.merge import Import, Merge
@@ -57,7 +57,7 @@ def remerge(
     request = Request(without or (), rename or (), drop or (), decay, method, alpha, inputs)
     with flow_store() as store:
         found = None if are_files(sources) else stored_result(store, sources[0])
-        run = Runner(store, found.device if found else "auto")
+        run = Dispatcher(store, found.device if found else "auto")
         stored = found or _imported(run, sources)
         evaluations: tuple[Ref, ...] = ()
         reason = None
@@ -96,7 +96,7 @@ def remerge(
     return frame
 
 
-def _merged(run: Runner, stored: Result, step: Merge) -> Result:
+def _merged(run: Dispatcher, stored: Result, step: Merge) -> Result:
     changes = {
         "merge": short_name(step.method),
         "rule": step.method,
@@ -157,13 +157,13 @@ def merge_step(
     )
 
 
-def _imported(run: Runner, paths: Sequence[str]) -> Result:
+def _imported(run: Dispatcher, paths: Sequence[str]) -> Result:
     files = [File.at(Path(path)) for path in paths]
     posteriors = tuple((run(Import(label=f"import {file.path.name}", file=file)).ref,) for file in files)
     return Result(study=FILES_EXPERIMENT, learner="files", merge="mode", weights=(), posteriors=posteriors)
 
 
-def _evaluate(run: Runner, stored: Result, run_code: bool) -> Ref:
+def _evaluate(run: Dispatcher, stored: Result, run_code: bool) -> Ref:
     if any(new for link in stored.history for _, new in link.names):
         raise ImmError("its classes were renamed, and the test data has the old names")
     stored.allow_code(run_code)

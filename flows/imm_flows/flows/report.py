@@ -8,7 +8,7 @@ from typing import Any
 
 from imm.errors import ImmError
 from imm.merging.rules import MERGES
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.steps.evaluate import Scoring
 from imm_flows.steps.step import Step
@@ -38,7 +38,7 @@ def build_report(study: str | None = None, out: str = PAGE, run_code: bool = Fal
         name, run_ids = latest_results(store, study)
         records = [store.record(run_id) for run_id in run_ids]
         first_seed = [one.step for one in records if one.step["seed"] == records[0].step["seed"]]
-        run = Runner(store, records[0].step.get("device", "auto"))
+        run = Dispatcher(store, records[0].step.get("device", "auto"))
         analyses: dict[str, dict[str, Ref]] = defaultdict(dict)
         failures = {}
         for title, step, result in _analyses([Result.model_validate(one) for one in first_seed]):

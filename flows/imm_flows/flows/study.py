@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from prefect.artifacts import create_table_artifact
@@ -55,8 +56,8 @@ def run_study(
         show_study(store, first.name)
         frame = results_frame(store, first.name, list(results))
     frame.attrs = {"computed": run.counts(cached=False), "cached": run.counts(cached=True)}
-    table = summary(frame)
-    create_table_artifact(table.to_dict("records"), "results", headline(frame))
+    rows: list[Any] = summary(frame).to_dict("records")
+    create_table_artifact(rows, "results", headline(frame))
     return frame
 
 

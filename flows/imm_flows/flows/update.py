@@ -7,7 +7,7 @@ from prefect.artifacts import create_table_artifact
 
 from imm.errors import ImmError
 from imm.evaluation.checks import Check
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.flows.hosting import flow_store, hosted_flow
 from imm_flows.projects.absorb import Absorption
 from imm_flows.projects.config import read_project
@@ -65,7 +65,7 @@ def update_project(
         for batch in batches:
             if batch.name in accept:
                 _check_was_judged(registry, batch)
-        run = Runner(store, settings.device)
+        run = Dispatcher(store, settings.device)
         for batch in batches:
             try:
                 if outcome := _take(run, registry, batch, retry=batch.name in retry, accept=batch.name in accept):
@@ -93,7 +93,7 @@ def _check_was_judged(registry: Registry, batch: Batch) -> None:
         raise ImmError(f"Only a batch that was held or rejected can be accepted, and {batch.name} is {state}.")
 
 
-def _take(run: Runner, registry: Registry, batch: Batch, *, retry: bool, accept: bool) -> Outcome | None:
+def _take(run: Dispatcher, registry: Registry, batch: Batch, *, retry: bool, accept: bool) -> Outcome | None:
     while True:
         standing = standing_of(batch, registry)
         asked_for = (retry or accept) and standing.state in (*TURNED_DOWN, "rolled back", "left out")

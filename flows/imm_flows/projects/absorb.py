@@ -9,7 +9,7 @@ from imm.evaluation.checks import Check, ClassRecord
 from imm.methods.auto.method import with_preprocessing
 from imm.seeds import derive_seed
 from imm.training.loop import DivergedError
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.projects.config import Project
 from imm_flows.projects.decision import Decision, verdict_of
 from imm_flows.projects.fingerprints import Fingerprints, read_fingerprints
@@ -30,7 +30,9 @@ from imm_flows.store.records import json_digest
 
 
 class Absorption:
-    def __init__(self, run: Runner, project: Project, ledger: Ledger, batch: Batch, *, accept: bool = False) -> None:
+    def __init__(
+        self, run: Dispatcher, project: Project, ledger: Ledger, batch: Batch, *, accept: bool = False
+    ) -> None:
         self.run, self.project, self.ledger, self.batch, self.accept = run, project, ledger, batch, accept
         parent = ledger.champion
         self.champion = Update.model_validate(run.store.record(parent.run_id).step) if parent else None

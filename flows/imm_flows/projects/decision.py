@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from imm.evaluation.checks import Check, ClassRecord
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.projects.inbox import Batch
 from imm_flows.projects.ledger import Entry, Verdict, storable
 from imm_flows.projects.observation import Observation
@@ -47,7 +47,7 @@ def verdict_of(checks: Sequence[Check], *, accept: bool) -> tuple[Verdict, str]:
     return "held" if held else "rejected", "; ".join(map(str, held or failed))
 
 
-def commit(run: Runner, registry: Registry, batch: Batch, decision: Decision) -> Entry:
+def commit(run: Dispatcher, registry: Registry, batch: Batch, decision: Decision) -> Entry:
     """Raises `OvertakenError` if the project has changed since the registry was last reconciled."""
     ledger, project = registry.ledger, registry.project
     number, parent, reason = ledger.next_number, ledger.champion, storable(decision.reason)[:LONGEST_REASON]

@@ -41,7 +41,7 @@ def erase(project: str | Path, batch: str, *, confirmed: bool = False) -> list[s
         if ledger.champion:
             # The versions that go could be the only way back from a damaged champion.
             store.check_all(store.record(ledger.champion.run_id).step)
-        plan = _Plan(ledger, entries)
+        plan = _Erasure(ledger, entries)
         makers = [one.number for one in ledger.entries if one.verdict in MAKES_MODEL and one.run_id in plan.updates]
         versions = sorted(number for number, maker in ledger.makers.items() if maker.number in makers)
         listed = f"version{'s' * (len(versions) > 1)} {', '.join(map(str, versions))}" if versions else "no version"
@@ -78,7 +78,7 @@ def _entries_of(ledger: Ledger, batch: str) -> list[Entry]:
     return entries
 
 
-class _Plan:
+class _Erasure:
     """Steps are told apart by their digests, so that a copy of some tensors goes or stays with them."""
 
     def __init__(self, ledger: Ledger, entries: Iterable[Entry]) -> None:

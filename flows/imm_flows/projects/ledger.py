@@ -89,7 +89,9 @@ def ledger_run(store: Store, experiment_id: str) -> Run | None:
 def champion_after(entries: Sequence[Entry]) -> int | None:
     """The number of the entry whose model is the champion once these have happened."""
     last = next((one for one in reversed(entries) if one.verdict in (*MAKES_MODEL, "rollback")), None)
-    return last and (last.parent if last.verdict == "rollback" else last.number)
+    if last is None:
+        return None
+    return last.parent if last.verdict == "rollback" else last.number
 
 
 def entries_named(entries: Sequence[Entry], name: str) -> list[Entry]:

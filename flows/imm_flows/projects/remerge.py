@@ -7,7 +7,7 @@ from imm.errors import ImmError
 from imm.evaluation.checks import ClassRecord
 from imm.methods.auto.history import Contribution, outputs_of
 from imm.methods.auto.replay import Changes, Replay, Replayed
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.projects.decision import LONGEST_REASON, drop_running_sums
 from imm_flows.projects.ledger import Entry, Ledger, entries_named, storable
 from imm_flows.projects.observation import Observation
@@ -29,7 +29,7 @@ class Merged:
     """False if the champion already had all that was asked for."""
 
 
-def merge_again(run: Runner, registry: Registry, request: Request) -> Merged:
+def merge_again(run: Dispatcher, registry: Registry, request: Request) -> Merged:
     store, ledger, project = run.store, registry.ledger, registry.project
     if (parent := ledger.champion) is None:
         raise ImmError(f"{project.name} has no champion yet. `imm update` makes one from the inbox.")
@@ -86,7 +86,7 @@ def merge_again(run: Runner, registry: Registry, request: Request) -> Merged:
     return Merged(entry.version, entry.run_id, notes)
 
 
-def _history(run: Runner, ledger: Ledger) -> list[StoredContribution]:
+def _history(run: Dispatcher, ledger: Ledger) -> list[StoredContribution]:
     """What the last re-merge recorded, and then each batch that was absorbed since."""
     store, later = run.store, list[StoredContribution]()
     for entry in ledger.ancestry:

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from imm.errors import ImmError
 from imm.evaluation.checks import ClassRecord
 from imm_flows.display import console
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.projects.config import Project
 from imm_flows.projects.ledger import TURNED_DOWN, Entry, Ledger, Verdict, experiment_of, storable
 from imm_flows.projects.observation import Observation
@@ -79,7 +79,7 @@ class Update(Pointer):
         return {"verdict": self.verdict}
 
 
-def state_of(run: Runner, ledger: Ledger, entry: Entry) -> StoredState:
+def state_of(run: Dispatcher, ledger: Ledger, entry: Entry) -> StoredState:
     """All that the next update builds on, for an entry in the champion's ancestry."""
     update = Update.model_validate(run.store.record(entry.run_id).step)
     tasks = sum(one.number <= entry.number for one in ledger.ancestry)

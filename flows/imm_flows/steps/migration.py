@@ -12,7 +12,7 @@ from imm.merging.cov import Cov
 from imm.merging.merge import merge
 from imm.migration import STATISTICS, head_rows, state_part
 from imm.posterior import Posterior
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.steps.merge import Derived, Merge
 from imm_flows.steps.task_runner import StoredState
 from imm_flows.steps.tensors import open_posterior
@@ -28,7 +28,7 @@ _OPTIONS: dict[str, dict[str, float]] = {
 }
 
 
-def migrated_state(run: Runner, model: Refs, tasks: int) -> StoredState:
+def migrated_state(run: Dispatcher, model: Refs, tasks: int) -> StoredState:
     """The state of a model of format 1, which holds this many tasks."""
 
     def part(name: str) -> Refs:

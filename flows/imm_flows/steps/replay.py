@@ -19,7 +19,7 @@ from imm.methods.method import Derivation, Recipe
 from imm.methods.runner import TaskExamples, measured
 from imm.posterior import Posterior
 from imm.training.settings import Training
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.steps.method import RecipeStep, StoredRecipe
 from imm_flows.steps.network import Network
 from imm_flows.steps.recipes import classes_in, describe, rebuild
@@ -54,7 +54,7 @@ class Request:
         renames, drops = parse_renames(self.rename, known), tuple(dict.fromkeys(map(class_name, self.drop)))
         return Changes(tuple(sorted(set(without))), renames, drops, self.decay, self.method, self.alpha)
 
-    def runner(self, run: Runner, label: str, network: Network, weights: Posterior) -> DerivationRunner:
+    def runner(self, run: Dispatcher, label: str, network: Network, weights: Posterior) -> DerivationRunner:
         if self.inputs is None:
             return DerivationRunner(run, label)
         path = Path(self.inputs).expanduser()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from imm.methods.method import Derivation, Recipe, State, TaskOutline
 from imm.posterior import Posterior
 from imm.training.settings import Training
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.steps.data import Split
 from imm_flows.steps.method import Derive, Measure
 from imm_flows.steps.network import Network
@@ -23,7 +23,7 @@ from imm_flows.store.store import Store
 class DerivationRunner:
     """Runs steps that need no data, as merging again does."""
 
-    run: Runner
+    run: Dispatcher
     label: str
     """Follows each step's kind in the name of its run."""
 

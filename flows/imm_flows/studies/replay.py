@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from imm.errors import ImmError
 from imm.methods.auto.method import Auto
 from imm.methods.auto.replay import Replay
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.steps.history import StoredContribution, contribution_of, start_of
 from imm_flows.steps.recipes import classes_in, is_users, rebuild
 from imm_flows.steps.replay import Request
@@ -14,7 +14,7 @@ from imm_flows.studies.result import Result
 
 
 def replayed_result(
-    run: Runner, stored: Result, request: Request, tasks: Sequence[int] | None, run_code: bool
+    run: Dispatcher, stored: Result, request: Request, tasks: Sequence[int] | None, run_code: bool
 ) -> tuple[Result, tuple[str, ...]]:
     """The row with its new model, not yet evaluated, and notes on what remains of the tasks that were left out."""
     store, names = run.store, [split.name for split in stored.test]

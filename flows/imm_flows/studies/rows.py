@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from imm.training.loop import DivergedError
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.steps.recipes import describe, options_of
 from imm_flows.store.records import Record, Refs, json_digest
 from imm_flows.studies.config import UNMERGED, Study, short_name
@@ -21,7 +21,7 @@ DEFAULT_SWEEP = tuple(step / 20 for step in range(1, 20))
 class Rows:
     """The rows of one variant of a study, for one learner and seed."""
 
-    def __init__(self, run: Runner, variant: Variant, setting: Setting, learner: str, seed: int) -> None:
+    def __init__(self, run: Dispatcher, variant: Variant, setting: Setting, learner: str, seed: int) -> None:
         self.run, self.swept = run, variant.swept
         self.study = variant.study.model_copy(update={"model": setting.model})  # the data can decide the model
         self.setting, self.learner, self.seed = setting, learner, seed

@@ -8,7 +8,7 @@ from imm.methods.learners import LEARNERS
 from imm.methods.method import Measurement, TaskOutline
 from imm.methods.statistics import Covariances, Fisher
 from imm.seeds import derive_seed
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.steps.data import Split
 from imm_flows.steps.evaluate import Evaluate, SweepAlpha
 from imm_flows.steps.merge import Merge
@@ -29,7 +29,7 @@ class Stages:
     """The steps of one learner and seed. Asking for a step twice runs it once."""
 
     def __init__(
-        self, run: Runner, study: Study, setting: Setting, learner: str, seed: int, *, candidate: bool = False
+        self, run: Dispatcher, study: Study, setting: Setting, learner: str, seed: int, *, candidate: bool = False
     ) -> None:
         """A `candidate` of tuning may lose, so nothing is measured for it ahead of need."""
         self.run, self.study, self.setting, self.seed = run, study, setting, seed

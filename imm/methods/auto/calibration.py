@@ -40,7 +40,8 @@ class Calibration:
     @classmethod
     def of(cls, posterior: Posterior) -> "Calibration":
         fields = {name: posterior.details[name] for name in cls.__dataclass_fields__ if name in posterior.details}
-        return cls(**fields | ({"together": Mixture(**fields["together"])} if fields.get("together") else {}))
+        together = fields.pop("together", None)
+        return cls(**fields, together=Mixture(**together) if together else None)
 
     @property
     def weights(self) -> tuple[float, float]:

@@ -110,8 +110,8 @@ class _Model:
             offset = bias[0] if bias and bias[0].ndim == 1 else torch.zeros(len(weight))
             return Simulation(weight.flatten(1), offset, moments, torch.zeros(len(weight)))
         scale, sizes = self.calibration.alone, self.moments.sizes.cpu().clamp_min(1)
-        bias = (scale * self.bias).masked_fill(~self.served, NEVER)
-        simulation = Simulation(scale * self.weight, bias, moments, scale * self.calibration.spread / sizes)
+        offset = (scale * self.bias).masked_fill(~self.served, NEVER)
+        simulation = Simulation(scale * self.weight, offset, moments, scale * self.calibration.spread / sizes)
         if len(labels) >= len(labels.unique()) + LEAST_FOR_NOISE and len(columns) > 1:
             simulation.match_noise(scale * scores.cpu(), labels.cpu(), columns)
         return simulation

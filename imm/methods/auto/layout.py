@@ -35,7 +35,6 @@ class ChooseFeatures(Measurement):
     """Each is averaged over the finest grid that gives at most this many features."""
     cosine_width: int = 3456
     """The number of features of a flat input, its own values included."""
-    input_weight: float = 1.0
     widest_flat_input: int = 4096
 
     def measure(self, lesson: Lesson, *inputs: Posterior) -> Posterior:
@@ -97,7 +96,7 @@ class ChooseFeatures(Measurement):
         # The cosines turn by about half a radian between neighbouring examples, and faster for a few of them.
         frequencies = max(1.0, 0.55 * spread / _neighbour_distance(projected)) * torch.logspace(-0.15, 0.2, cosines)
         # The inputs themselves get as much variance in all as the cosines have.
-        scale *= self.input_weight * math.sqrt(cosines / 2 / width) / (_deviation(flat) if count > 2 else 1.0)
+        scale *= math.sqrt(cosines / 2 / width) / (_deviation(flat) if count > 2 else 1.0)
         tensors = {"used": used, "projection": projection * frequencies / spread, "scale": scale}
         tensors["phase"] = 2 * math.pi * torch.rand(cosines)
         return {f"features.cosines.{name}": tensor for name, tensor in tensors.items()}

@@ -57,7 +57,7 @@ class Mixture:
         floor = torch.zeros_like(start).index_fill_(0, torch.tensor(0), 1e-2 * self.weights[0])
 
         def loss(weights: Tensor) -> Tensor:
-            normaliser = (torch.tensordot(weights, terms, 1) + offset).logsumexp(1).sum()
+            normaliser: Tensor = (torch.tensordot(weights, terms, 1) + offset).logsumexp(1).sum()
             return normaliser - weights @ wanted + (weights - start) @ precision @ (weights - start) / 2
 
         weights = start

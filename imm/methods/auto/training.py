@@ -45,7 +45,6 @@ class Train(Measurement):
     """A pretrained network without BatchNorm, such as a transformer, stands much less."""
     mirrored: float = 0.5
     """The share of training images that are mirrored."""
-    fix: bool = True
     shifted: float = 0.2
     """Beyond this `shift`, the same classes have come with other inputs."""
     replaced: float = 0.8
@@ -130,7 +129,7 @@ class Train(Measurement):
     def _early_layers_fixed(self, lesson: Lesson, features: Features) -> Iterator[list[nn.Module]]:
         """A pretrained network keeps what comes before its first reading. That is general, and costly to train."""
         called = call_order(lesson.model, lesson.sample())[0]
-        names = called[: called.index(features.readings[0].layer)] if self.pretrained and self.fix else []
+        names = called[: called.index(features.readings[0].layer)] if self.pretrained else []
         layers = [lesson.model.get_submodule(name) for name in names]
         parameters = [one for layer in layers for one in layer.parameters(recurse=False) if one.requires_grad]
         for parameter in parameters:

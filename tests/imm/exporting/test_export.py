@@ -17,7 +17,7 @@ from imm.data.unlabelled import frame_inputs
 from imm.evaluation.predictor import Predictor
 from imm.exporting.files import export_graph, export_weights
 from imm.exporting.graph import Graph
-from imm.exporting.rows import Rows, Tokens
+from imm.exporting.rows import EncodedRows, Tokens
 from imm.exporting.serving import MOST_ROWS, OnnxPredictor
 from tests.imm.data.samples import customers, messages, write_encoder
 
@@ -38,7 +38,7 @@ def test_the_graph_encodes_a_table_as_training_did(columns):
         ["1900-02-28", "1900-03-01", "2000-02-29", "2000-03-01", "1969-12-31", "1970-01-01"]
     )
     rows.loc[:2, "spend"], rows.loc[:2, "town"] = [np.inf, -1e300, np.nan], ["Leeds", " YORK", "n/a"]
-    intake = Rows(encoding)
+    intake = EncodedRows(encoding)
     torch.testing.assert_close(intake(**intake.read(rows)), frame_inputs(rows, encoding))
 
 

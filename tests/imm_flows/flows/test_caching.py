@@ -95,7 +95,7 @@ def test_a_copied_workspace_never_touches_the_original(write_study, pipeline, tm
 def test_a_dead_tracking_server_is_an_error_without_its_password(write_study, monkeypatch):
     from imm_flows.servers.process import free_port
 
-    monkeypatch.setattr("imm_flows.execution.runner.RETRY_DELAYS", [0.0])
+    monkeypatch.setattr("imm_flows.execution.dispatcher.RETRY_DELAYS", [0.0])
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{free_port()}")
     with pytest.raises(ImmError, match="does not answer") as caught:
         run_study(write_study())

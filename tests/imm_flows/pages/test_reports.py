@@ -50,7 +50,9 @@ def test_a_studys_report_explains_itself_and_keeps_names_as_text(write_study, pi
 def test_a_studys_report_keeps_to_its_device_and_works_without_data(write_study, pipeline, cli, tmp_path, monkeypatch):
     run_study(write_study(device="cpu"))
     asked = set()
-    monkeypatch.setattr("imm_flows.execution.runner.pick_device", lambda name: asked.add(name) or torch.device("cpu"))
+    monkeypatch.setattr(
+        "imm_flows.execution.dispatcher.pick_device", lambda name: asked.add(name) or torch.device("cpu")
+    )
     (tmp_path / "table.csv").unlink()
     cli("report", "study", "--out", "later.html")
     assert "table.csv does not exist" in (tmp_path / "later.html").read_text()

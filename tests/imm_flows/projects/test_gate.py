@@ -88,7 +88,7 @@ def test_a_poor_first_batch_does_not_shut_out_good_ones(write_project):
 
 def test_a_row_number_in_a_sorted_file_is_left_out_and_named(write_project):
     project = write_project()
-    outcome = update(project, a=gaussians(4, 600).sort_values("label").assign(row=range(600)))["a"]
+    outcome = update(project, a=gaussians(4, 3000).sort_values("label").assign(row=range(3000)))["a"]
     assert "Columns left out, as an id or row number: row." in outcome.observation.notes
     served = class_accuracy(project, gaussians(4, 2000, seed=1).assign(row=range(2000))).mean()
     assert served == pytest.approx(outcome.observation.accuracy, abs=0.05)

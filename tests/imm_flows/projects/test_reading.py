@@ -38,16 +38,16 @@ def test_rows_that_were_seen_count_once(read):
     known = {"preprocessing": first.examined.preprocessing, "seen": first.fingerprints}
     assert read(rows(100)[::-1], **known).examined is None
     export = read(pd.concat([rows(100), rows(40, 1)]), **known)
-    assert (export.repeated, export.examined.counts, len(export.fingerprints)) == (100, {"x": 20, "y": 20}, 40)
+    assert (len(export.repeats), export.examined.counts, len(export.fingerprints)) == (100, {"x": 20, "y": 20}, 40)
     forget_data()
     assert len(Split.model_validate_json(export.examined.train.model_dump_json()).examples()) == 34
-    assert read(rows(100).assign(label="z"), **known).repeated == 0
+    assert not len(read(rows(100).assign(label="z"), **known).repeats)
 
 
 def test_rows_that_coincide_by_nature_are_all_learnt(read):
     first = read(rows(100).assign(a=1))
     later = read(rows(80).assign(a=1), seen=first.fingerprints)
-    assert (later.repeated, later.examined.counts) == (0, {"x": 40, "y": 40})
+    assert (len(later.repeats), later.examined.counts) == (0, {"x": 40, "y": 40})
     assert "counted again" in later.notes[-1]
     assert read(rows(100).assign(a=1)[::-1], seen=first.fingerprints).examined is None
 

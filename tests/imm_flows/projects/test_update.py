@@ -50,7 +50,7 @@ def test_weeks_of_batches_each_deleted_after_use(write_project, write_table, tmp
     assert "(estimate)" in last[-1].checks[-1].name
     everything = write_table("all.csv", "abcde", seed=2)
     assert champion() == 4 and accuracy(project, everything) > 0.95
-    assert verify(last[-1].standing.run_id).recomputed == 7
+    assert verify(last[-1].standing.run_id).recomputed == 6  # the encoding, a merge, three sums and the head
     with Store() as store:
         state = champion_update(store, read_project(project)).state.open(store)
         assert state.statistics["moments"].moments["counts"].tolist() == [80, 40, 340, 300, 12]

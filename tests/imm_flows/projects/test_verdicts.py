@@ -91,7 +91,7 @@ def test_a_held_batch_waits_until_it_is_accepted(pipeline, write_project, write_
     lookalike = Holding("A1 looks like a", 1, 0.5, False)
     monkeypatch.setattr(absorb, "verdict_of", lambda checks, accept: verdict_of([*checks, lookalike], accept=accept))
     project = write_project()
-    write_table("inbox/1.csv", "ab")
+    write_table("inbox/1.csv", "ab", count=200)
     with pytest.raises(ImmError, match="1.csv is held: A1 looks like a.*rename.*--accept 1.csv"):
         cli("update", project)
     assert "1.csv: held" in cli("update", project)

@@ -9,7 +9,7 @@ from imm.methods.method import Derivation, Measurement, Method, State
 from imm.methods.runner import DirectRunner
 from imm.methods.statistics import Fisher
 from imm_flows import verify
-from imm_flows.execution.runner import Runner
+from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.flows.hosting import hosted_flow
 from imm_flows.steps.start import Start
 from imm_flows.steps.task_runner import DerivationRunner, StoredState, TaskRunner
@@ -61,7 +61,7 @@ class Summing(Method):
 def learn(store, setting):
     @hosted_flow("stages")
     def stages():
-        run = Runner(store)
+        run = Dispatcher(store)
         first = setting.train[0]
         given = {"checkpoint": None, "sample": first, "kept": None, "classes": first.classes, "seed": 0}
         start = run(Start(network=setting.network, preprocessing=setting.preprocessing, **given))

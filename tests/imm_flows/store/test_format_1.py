@@ -183,6 +183,9 @@ def test_each_head_answers_the_same_from_the_store_and_from_the_registry(answers
 def test_each_head_goes_on_learning_and_keeps_its_classes(answers, serving, head):
     known, files = HEADS[head], {file: file.read_bytes() for file in Path("home").rglob("*.safetensors")}
     before, last = accuracy(head, known), ledger_of(head).champion.version
+    # The new class is rare, and the fixture's narrow features overlap, so it needs 0.1's equal priors.
+    project = Path(f"{head}.yaml")
+    project.write_text(json.dumps(json.loads(project.read_text()) | {"auto": {"priors": "equal"}}))
     # The first batch trains nothing. The second brings back half of the classes, so the network moves.
     write_batch(Path(head, f"4{suffix(head)}"), "e", 40, seed=3)
     write_batch(Path(head, f"5{suffix(head)}"), known[1:] + "e", 40, seed=4)

@@ -160,7 +160,7 @@ class _History:
         return Chapter(
             "History",
             "This is every verdict with its reason, the latest first. Before and after are the accuracies above.",
-            pd.DataFrame(map(self._row, entries)),
+            pd.DataFrame([dict(self._row(entry)) for entry in entries]),
             {entry.verdict: VERDICTS[entry.verdict] for entry in entries},
         )
 

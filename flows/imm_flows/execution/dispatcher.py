@@ -26,7 +26,7 @@ NOTABLE_SECONDS = 2
 Item = TypeVar("Item")
 
 
-class Runner:
+class Dispatcher:
     """Runs each distinct step of one flow run once, in this process."""
 
     def __init__(self, store: Store, device: str = "auto", native: Precision | None = None) -> None:
