@@ -75,7 +75,7 @@ def has_dropped(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord
         usual += count * expected / total
         # Both this batch and the record are samples.
         spread = max(expected * (1 - expected), accuracy * (1 - accuracy))
-        variance += count * (spread + expected * (1 - expected) * count / (record.examples + 2)) / total**2
+        variance += count * (spread + expected * (1 - expected) * count / max(record.examples, 1)) / total**2
     bound = max(usual - max(gate.max_forgetting, STANDARD_ERRORS * math.sqrt(variance)), 0)
     losses = {name: count * records[name].accuracy - right for name, (right, count) in tallies.items()}
     worst = [f"'{name}'" for name in sorted(losses, key=losses.__getitem__, reverse=True) if losses[name] > 1]

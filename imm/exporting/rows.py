@@ -118,10 +118,8 @@ class EncodedRows(Intake):
 class Tokens(Intake):
     def __init__(self, preprocessing: TextPreprocessing) -> None:
         super().__init__()
-        self.preprocessing, self.rows = (
-            preprocessing,
-            EncodedRows(preprocessing.table) if preprocessing.table.width else None,
-        )
+        self.preprocessing = preprocessing
+        self.rows = EncodedRows(preprocessing.table) if preprocessing.table.width else None
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **cells: Tensor) -> Inputs:
         columns = {"columns": self.rows(**cells)} if self.rows else {}

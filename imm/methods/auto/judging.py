@@ -211,6 +211,8 @@ def _estimated(
     inflation = before.inflation_for(accuracy, examples, old.prior) if examples.any() else 1.0
     usual, now = before.accuracy(inflation, old.prior), after.accuracy(inflation, new.prior)
     table = torch.stack([before.accuracy(inflation), after.accuracy(inflation, among=known), after.accuracy(inflation)])
+    # Trained features fit their own examples too well, so a gain that their moments promise must first be measured.
+    changes = (now - usual).clamp_max(0) if "drift" in new.state.own else now - usual
     estimates, champions, candidates = {}, {}, {}
     for row in old.served.nonzero().flatten().tolist():
         name, size = moments.classes[row], float(moments.sizes[row])
@@ -218,7 +220,7 @@ def _estimated(
         estimates[name] = Estimate(champion, among_known, among_all, size)
         # A class that was never measured, as after an upgrade, starts from its estimate.
         record = champions[name] = records.get(name) or ClassRecord(float(usual[row]), min(size / 4, 20))
-        moved = min(max(record.accuracy + float(now[row] - usual[row]), 0), 1)
+        moved = min(max(record.accuracy + float(changes[row]), 0), 1)
         candidates[name] = record._replace(accuracy=moved)
     return estimates, champions, candidates
 

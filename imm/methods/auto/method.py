@@ -18,6 +18,8 @@ from imm.methods.method import Derivation, Method, Runner, State, TaskOutline
 from imm.posterior import Posterior
 
 LEAST_COVERAGE = 0.5
+FIRST_ALPHA = 0.5
+"""Halfway from pretrained weights, features gain on the first classes and still suit others (Wortsman et al. 2022)."""
 LEAST_SERVED = 3
 """The `least_examples` of a served model. The mean of one or two examples would give them away."""
 
@@ -98,7 +100,8 @@ class Auto(Method):
         if trained.details["trains"] == "nothing":
             return MergeWeights(0.0)
         if not state.tasks:
-            return MergeWeights()
+            keeps_start = self.pretrained and trained.details["trains"] == "features"
+            return MergeWeights((self.alpha or FIRST_ALPHA) if keeps_start else 1.0)
         share = task.examples / (self.decay * sum(evidence_in(state).values()) + task.examples)
         rule = Cov() if trained.covariances and state.weights.covariances else Mean()
         alpha = self.alpha

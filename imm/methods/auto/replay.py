@@ -151,8 +151,8 @@ class Replay:
                 share = weight and weight / so_far
                 merges[place] = replace(merges[place], alpha=share, share=share)
         elif left_out and places and left_out[0] < places[0]:
-            # The first task's weights replace the starting ones, so the next task's take that place.
-            merges[places[0]] = replace(merges[places[0]], alpha=1.0, share=1.0)
+            # The next task takes the first one's place, and is merged with the starting weights as that was.
+            merges[places[0]] = links[left_out[0]].merge or MergeWeights()
         if self.changes.method:
             rule = _rule(self.changes.method, [links[place].own["trained"] for place in places])
             # A task with all the weight is merged with nothing, so its rule is no change.

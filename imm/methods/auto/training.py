@@ -43,6 +43,7 @@ class Train(Measurement):
     """One cycle rises to this many times the learning rate, so that its mean is the rate that was asked for."""
     peak_without_batch_norm: float = 0.1
     """A pretrained network without BatchNorm, such as a transformer, stands much less."""
+    smoothing: float = 0.0
     mirrored: float = 0.5
     """The share of training images that are mirrored."""
     shifted: float = 0.2
@@ -120,7 +121,7 @@ class Train(Measurement):
                 read = read - (read.mean(0) if len(read) >= 8 else centre)
                 own, mirror = (nn.functional.normalize(read) @ nn.functional.normalize(directions).T).chunk(2, 1)
                 cosines = torch.cat([own[:plain], mirror[plain:]])
-                return nn.functional.cross_entropy(self.cosine_scale * cosines.float(), labels, label_smoothing=0.1)
+                return nn.functional.cross_entropy(self.cosine_scale * cosines.float(), labels, label_smoothing=self.smoothing)
 
             trained = nn.ParameterList([*model.parameters(), directions])
             lesson.train(loss=loss, optimizer=make_optimizer(trained, lesson.settings))

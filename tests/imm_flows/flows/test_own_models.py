@@ -8,7 +8,6 @@ from imm import ImmError
 from imm.data.unlabelled import frame_inputs
 from imm.models.builtin import mlp
 from imm_flows import load_model, predict, remerge, run_study
-from imm_flows.steps.tensors import open_posterior
 from imm_flows.store.store import Store
 from imm_flows.studies.result import stored_result
 
@@ -109,7 +108,7 @@ def test_a_trained_network_as_a_task_whose_data_is_gone(write_study, tmp_path):
     assert frame.loc[("lwf", "none"), "agreement"] > frame.loc[("weight", "none"), "agreement"]
     with Store() as store:
         start, fisher, *_ = stored_result(store, frame.loc[("weight", "mode"), "run_id"]).posteriors[0]
-        assert (start.kind, open_posterior(store, (fisher,)).details["estimator"]) == ("start", "sampled")
+        assert (start.kind, store.follow(fisher).values["estimator"]) == ("start", "sampled")
 
 
 def test_a_trained_network_as_the_first_task(write_study, tmp_path):
