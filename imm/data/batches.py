@@ -1,9 +1,9 @@
 """One batch of a stream as training and validation examples, whatever the order of its rows."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,14 @@ from imm.data.options import Options
 from imm.data.tasks import Task, held_out_count, refuse_respellings, seed_for
 
 FINGERPRINT_BYTES = 5
+
+
+class Seen(NamedTuple):
+    """The fingerprints of the examples that a model has learnt."""
+
+    fingerprints: NDArray[np.int64] = np.zeros(0, np.int64)
+    by_class: Mapping[str, NDArray[np.int64]] = {}
+    """For a class of which it no longer has them all, those that still count."""
 
 
 class LabelledBatch:
@@ -54,9 +62,11 @@ class LabelledBatch:
         self.fingerprints: NDArray[np.int64] = shortened.astype(np.int64)
         self._table, self._names = table, np.array(names, object)[table["name"].to_numpy()]
 
-    def repeats(self, seen: Collection[int] | np.ndarray) -> NDArray[np.bool_]:
-        """Which examples have one of these fingerprints."""
-        return np.isin(self.fingerprints, seen if isinstance(seen, np.ndarray) else np.fromiter(seen, np.int64))
+    def repeats(self, seen: Seen) -> NDArray[np.bool_]:
+        repeated = np.isin(self.fingerprints, seen.fingerprints)
+        for name, own in seen.by_class.items():
+            repeated &= (self._names != name) | np.isin(self.fingerprints, own)
+        return repeated
 
     def cut(self, held_out: float, seed: int = 0, skipped: NDArray[np.bool_] | None = None) -> "Cut":
         """Hold out a share of each class, but never its last example."""

@@ -96,8 +96,8 @@ def _check_was_judged(registry: Registry, batch: Batch) -> None:
 def _take(run: Dispatcher, registry: Registry, batch: Batch, *, retry: bool, accept: bool) -> Outcome | None:
     while True:
         standing = standing_of(batch, registry)
-        asked_for = (retry or accept) and standing.state in (*TURNED_DOWN, "rolled back", "left out")
-        if standing.state != PENDING and not asked_for:
+        is_out = standing.is_partly_out or standing.state in (*TURNED_DOWN, "rolled back", "left out")
+        if standing.state != PENDING and not (is_out and (retry or accept)):
             return Outcome(standing) if standing.state in ("settling", "unreadable", PASSED_OVER) else None
         decision = Absorption(run, registry.project, registry.ledger, batch, accept=accept)()
         if batch.has_changed():

@@ -1,12 +1,15 @@
 """One batch's way into a project: read it, learn it, and judge the candidate."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from imm.data.batches import Seen
 from imm.errors import ImmError
 from imm.evaluation.checks import Check, ClassRecord
-from imm.methods.auto.method import with_preprocessing
+from imm.methods.auto.method import sizes_in, with_preprocessing
 from imm.seeds import derive_seed
 from imm.training.loop import DivergedError
 from imm_flows.execution.dispatcher import Dispatcher
@@ -47,16 +50,19 @@ class Absorption:
         kept = self.champion.fingerprints if self.champion else {}
         earlier = read_fingerprints(self.run.store, kept)
         try:
-            seen = np.concatenate(list(earlier.values())) if earlier else ()
+            seen = self._seen(earlier)
             read = read_batch(self.project, self.batch.path, self.preprocessing, self.known, self.renames, seen)
             if read.examined and not self.champion:
                 _check_starting_classes(read.examined)
         except ImmError as error:
             return Decision("bad", str(error))
+        twins = [one for one in self.ledger.lineage if np.isin(read.repeats, earlier.get(one.examples, ())).any()]
+        repeats_from = twins[-1].number if twins else None
         if read.examined is None:
-            holds = (one for one in self.ledger.lineage if np.isin(read.repeats, earlier.get(one.examples, ())).any())
-            twin = next(holds)
-            return Decision("duplicate", f"absorbed as {twin.batch}", twin.examples, self._observed(read))
+            twin, observed = twins[0], self._observed(read)
+            return Decision(
+                "duplicate", f"absorbed as {twin.batch}", twin.examples, observed, repeats_from=repeats_from
+            )
         examples = json_digest([read.examined.train.digest, read.examined.validation.digest, len(kept)])
         try:
             decision = self._judged(read.examined, self._observed(read))
@@ -72,7 +78,18 @@ class Absorption:
             on_cpu=self.project.device == "cpu",
         )
         own = self.run(Fingerprints.of(read.fingerprints, f"fingerprints {self.label}")).ref
-        return replace(decision, examples=examples, model=self.run(package).ref, fingerprints=kept | {examples: own})
+        decision = replace(decision, examples=examples, repeats_from=repeats_from)
+        return replace(decision, model=self.run(package).ref, fingerprints=kept | {examples: own})
+
+    def _seen(self, earlier: Mapping[str, NDArray[np.int64]]) -> Seen:
+        """A class that was dropped has only the examples that came after that."""
+
+        def since(number: int) -> NDArray[np.int64]:
+            later = (one.examples for one in self.ledger.lineage if one.number > number)
+            return np.concatenate([np.zeros(0, np.int64), *(earlier[key] for key in later if key in earlier)])
+
+        drops = {name: one.number for one in reversed(self.ledger.ancestry) for name in one.drops}
+        return Seen(since(0), {self.renames.get(name, name): since(number) for name, number in drops.items()})
 
     def _judged(self, examined: Examined, seen: Observation) -> Decision:
         project, store, holdout = self.project, self.run.store, self._holdout(examined)
@@ -98,8 +115,7 @@ class Absorption:
         judged = self.run(judge)
         found, checks = judged.values, [Check(**check) for check in judged.values["checks"]]
         records = {name: ClassRecord(*record) for name, record in found["records"].items()}
-        moments = candidate.statistics["moments"]
-        sizes = dict(zip(moments.classes, moments.moments["sizes"].round().long().tolist(), strict=True))
+        sizes = sizes_in(candidate)
         measured = {name: found[name] for name in ("before", "confusions", "calibration_error", "drift")}
         measured["class_accuracy"] = {name: record.accuracy for name, record in records.items()}
         measured["unserved_classes"] = {name: size for name, size in sizes.items() if 0 < size < method.least_examples}

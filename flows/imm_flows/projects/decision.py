@@ -35,6 +35,7 @@ class Decision:
     fingerprints: Mapping[str, Ref] = field(default_factory=dict)
     gate: Ref | None = None
     model: Ref | None = None
+    repeats_from: int | None = None
 
 
 def verdict_of(checks: Sequence[Check], *, accept: bool) -> tuple[Verdict, str]:
@@ -82,6 +83,7 @@ def commit(run: Dispatcher, registry: Registry, batch: Batch, decision: Decision
         judging=project.judging,
         reason=reason,
         unread=len(decision.observation.unread),
+        repeats_from=decision.repeats_from,
         accepted=accepted,
     )
     committed = registry.commit(entry.model_copy(update=inbox_of(registry)))

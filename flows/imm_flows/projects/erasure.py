@@ -1,7 +1,7 @@
 """Erasing a batch that is no longer in the champion: its tensors, and every version and sum that holds them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mlflow.entities import Run, RunTag, ViewType
@@ -43,6 +43,7 @@ def erase(project: str | Path, batch: str, *, confirmed: bool = False) -> list[s
             store.check_all(store.record(ledger.champion.run_id).step)
         plan = _Erasure(ledger, entries)
         makers = [one.number for one in ledger.entries if one.verdict in MAKES_MODEL and one.run_id in plan.updates]
+        _refuse_losing_others(ledger, entries, makers)
         versions = sorted(number for number, maker in ledger.makers.items() if maker.number in makers)
         listed = f"version{'s' * (len(versions) > 1)} {', '.join(map(str, versions))}" if versions else "no version"
         what = f"{entries[-1].batch}: the tensors of {plan.files} steps, and {listed}."
@@ -68,20 +69,34 @@ def _entries_of(ledger: Ledger, batch: str) -> list[Entry]:
     """Every attempt at the batch."""
     served = {entry.digest for entry in ledger.lineage}
     learnt = [one for one in ledger.entries if one.verdict in ("absorbed", "held", "rejected")]
-    if not (named := entries_named([one for one in learnt if one.digest not in served], batch)):
-        if entries_named(learnt, batch):
-            raise ImmError(f"{batch} is in the champion. Take it out first, with `imm merge` and --without.")
+    named = entries_named([one for one in learnt if one.digest not in served], batch)
+    if any(batch in (one.batch, one.run_id) for one in learnt if one.digest in served):
+        other = f" To erase only the other batch of that name, give its run id: {named[-1].run_id}." if named else ""
+        raise ImmError(f"{batch} is in the champion. Take it out first, with `imm merge` and --without.{other}")
+    if not named:
         raise ImmError(f"Nothing was learnt from a batch '{batch}'. `imm status` lists the batches.")
     entries = [one for one in learnt if one.digest == named[0].digest]
-    if any(one.unread is None for one in entries):
+    old = [one for one in entries if one.unread is None]
+    if old == entries or any(one.verdict == "absorbed" for one in old):
         raise ImmError(f"{batch} was learnt by imm 0.1, whose running sums cannot be erased batch by batch.")
     return entries
+
+
+def _refuse_losing_others(ledger: Ledger, entries: Sequence[Entry], makers: Sequence[int]) -> None:
+    """A batch that was rolled back lives on only in its version, and its data may be deleted."""
+    accounted = {one.digest for one in (*entries, *ledger.ancestry)}
+    others = [ledger.entries[number - 1] for number in makers if number not in ledger.erased]
+    if lost := [one for one in others if one.verdict == "absorbed" and one.digest not in accounted]:
+        raise ImmError(
+            f"{lost[-1].batch} was rolled back and is built on {entries[-1].batch}, so it would be lost too. Erase it "
+            f"first, or keep it by `imm rollback --to {lost[-1].version}` and then `imm merge` with --without."
+        )
 
 
 class _Erasure:
     """Steps are told apart by their digests, so that a copy of some tensors goes or stays with them."""
 
-    def __init__(self, ledger: Ledger, entries: Iterable[Entry]) -> None:
+    def __init__(self, ledger: Ledger, entries: Sequence[Entry]) -> None:
         store, everywhere = ledger.store, [one.experiment_id for one in ledger.store.experiments(ViewType.ALL)]
         found = store.search(
             everywhere, f"tags.`{KEY_TAG}` != '' and attributes.status = 'FINISHED'", view=ViewType.ALL
@@ -112,6 +127,8 @@ class _Erasure:
         self.runs = {run.info.run_id: run for run in runs if _node(run) in gone and run.data.tags[KIND_TAG] != "gate"}
         self.files = len(self.runs.keys() - holders.keys())
         self.stays = [sentence for part, sentence in _STAYS.items() if own[part] & kept]
+        if any(entry.unread is None for entry in entries):
+            self.stays.append("The candidate that imm 0.1 made from it and rejected stays.")
 
 
 def _node(run: Run) -> str:

@@ -50,6 +50,8 @@ class Entry(BaseModel):
     reason: str = ""
     unread: int | None = None
     """How many of the batch's files were not read, where that was counted."""
+    repeats_from: int | None = None
+    """The earliest entry whose examples this batch repeated. Those were not learnt again."""
     accepted: bool = False
     """A user overruled the gate, and `reason` keeps what the gate had said."""
     inbox: str = ""
@@ -158,6 +160,15 @@ class Ledger:
             names = {old: renames.get(new, new) for old, new in names.items()} | renames
             names = {old: new for old, new in names.items() if old not in renames.values()}
         return names
+
+    def dropped_since(self, entry: Entry) -> set[str]:
+        """The classes of an absorbed batch that later re-merges dropped, by their last names."""
+        seen = self.observation(entry) if any(one.drops for one in self.ancestry) else None
+        classes, dropped = {*seen.new_classes, *seen.known_classes} if seen else set(), set()
+        for later in (one for one in reversed(self.ancestry) if one.number > entry.number):
+            dropped |= classes & set(later.drops)
+            classes = {later.renames.get(name, name) for name in classes - dropped}
+        return dropped
 
     @property
     def erased(self) -> set[int]:

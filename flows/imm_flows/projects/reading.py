@@ -1,6 +1,6 @@
 """Reading one batch of a project: its examples, the model that suits them, and what became of each file."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from imm.data.batches import Seen
 from imm.data.labelled import Files
 from imm.data.preprocessing import ImagePreprocessing, preprocessing_from_json
 from imm.models.defaults import IMAGE_MODEL, TABLE_OPTIONS, image_side
 from imm_flows.config.model import Model
 from imm_flows.projects.config import Project
 from imm_flows.steps.data import BatchFiles, BatchRows, Expected, Split, expected_by, packed_mask
+
+NOTHING_SEEN = Seen()
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def read_batch(
     preprocessing: dict[str, Any] | None = None,
     known: Sequence[str] = (),
     rename: Mapping[str, str] | None = None,
-    seen: Collection[int] | np.ndarray = (),
+    seen: Seen = NOTHING_SEEN,
     held_out: float | None = None,
 ) -> ReadBatch:
     """Read and decode the whole batch, so that any fault in it raises an `ImmError` here.
@@ -72,7 +75,7 @@ def read_batch(
     source, batch = files.read(afresh=True)
     skipped = batch.repeats(seen)
     repeated, repeats, notes = int(skipped.sum()), batch.fingerprints[skipped], []
-    if batch.rows_often_coincide and len(seen) and not repeated:
+    if batch.rows_often_coincide and len(seen.fingerprints) and not repeated:
         notes.append("Most rows have a twin in this batch, so any that earlier batches had are counted again.")
     if repeated:
         notes.append(f"{repeated:,} of {len(skipped):,} examples were in earlier batches, and are not counted again.")

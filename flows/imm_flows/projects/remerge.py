@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from imm.errors import ImmError
 from imm.evaluation.checks import ClassRecord
 from imm.methods.auto.history import Contribution, outputs_of
+from imm.methods.auto.method import sizes_in
 from imm.methods.auto.replay import Changes, Replay, Replayed
 from imm_flows.execution.dispatcher import Dispatcher
 from imm_flows.projects.decision import LONGEST_REASON, drop_running_sums
@@ -124,6 +125,8 @@ def _still_to_do(changes: Changes, ledger: Ledger, known: Collection[str]) -> Ch
     """A command that is repeated, as after a kill, must not fail on what it has done."""
     renamed, dropped = ledger.renames, {name for entry in ledger.ancestry for name in entry.drops}
     renames = {old: new for old, new in changes.renames.items() if old in known or renamed.get(old) != new}
+    if ledger.champion and ledger.champion.renames == renames:
+        renames = {}  # A second swap of two names would undo the first.
     drops = tuple(name for name in changes.drops if name in known or name not in dropped)
     return replace(changes, renames=renames, drops=drops)
 
@@ -163,8 +166,7 @@ def _records(
 
 
 def _observed(done: Replayed, records: Mapping[str, ClassRecord], notes: Sequence[str], least: int) -> Observation:
-    moments = done.state.statistics["moments"]
-    sizes = dict(zip(moments.classes, moments.moments["sizes"].round().long().tolist(), strict=True))
+    sizes = sizes_in(done.state)
     # A mean over only some classes would pass for the model's accuracy.
     is_whole = all(name in records for name, size in sizes.items() if size >= least)
     return Observation(

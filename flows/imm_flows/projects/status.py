@@ -27,6 +27,8 @@ class Standing:
     """None once it has left the inbox."""
     keep: str = ""
     """Why a batch that was learnt must not be deleted."""
+    is_partly_out: bool = False
+    """Whether a re-merge took some of its examples out, so that a retry would learn them again."""
 
     @property
     def safe_to_delete(self) -> bool:
@@ -48,7 +50,11 @@ def standing_of(batch: Batch, registry: Registry) -> Standing:
         return Standing(name, "unreadable", storable(str(error)), batch=batch)
     if entries and (entries[-1].verdict not in TURNED_DOWN or entries[-1].judging == project.judging):
         standing = _recorded(entries[-1], registry.ledger, batch)
-        return replace(standing, keep=_why_keep(entries[-1], registry, batch)) if standing.safe_to_delete else standing
+        if not standing.safe_to_delete:
+            return standing
+        if lost := _what_left(entries[-1], registry.ledger):
+            return replace(standing, keep=f"{lost}; `imm update --retry` learns them again", is_partly_out=True)
+        return replace(standing, keep=_why_keep(entries[-1], registry, batch))
     if batch.is_settling(project.settle_seconds):
         return Standing(name, "settling", f"a file changed in the last {project.settle_seconds:g} s", batch=batch)
     return Standing(name, PENDING, batch=batch)
@@ -74,6 +80,19 @@ def _erasure_of(entry: Entry, ledger: Ledger) -> str:
     if not later:
         return ""
     return "erased" if ledger.progress(f"{ERASED_TAG}.{later[-1].number}") else "partly erased; run `imm erase` again"
+
+
+def _what_left(entry: Entry, ledger: Ledger) -> str:
+    """Which of an absorbed or duplicate batch's examples re-merges have since taken out of the champion."""
+    span = range(entry.repeats_from or entry.number, entry.number)
+    later = [one for one in ledger.ancestry if one.number > entry.number]
+    if gone := [number for one in later for number in one.without if number in span]:
+        return f"it may repeat examples of {ledger.entries[gone[0] - 1].batch}, which were left out"
+    if any(one.drops for one in later):
+        sources = (one for one in ledger.lineage if one.number in (*span, entry.number))
+        if dropped := {name for one in sources for name in ledger.dropped_since(one)}:
+            return f"it may hold examples of '{min(dropped)}', which were dropped"
+    return ""
 
 
 def _why_keep(entry: Entry, registry: Registry, batch: Batch) -> str:

@@ -226,9 +226,13 @@ class Store:
             shutil.rmtree(folder)
 
     def check_all(self, settings: object) -> None:
-        """Raise unless every step that these settings refer to is whole."""
-        for ref in refs_in(settings):
-            self.check(self.resolve(ref))
+        """Raise unless every step that these settings refer to is whole, or can be computed again from whole ones."""
+        pending, checked = list(refs_in(settings)), set()
+        while pending:
+            if (ref := pending.pop()) not in checked:
+                checked.add(ref)
+                self.check(run := self.resolve(ref))
+                pending += refs_in(self.read_record(run).step) if DROPPED_TAG in run.data.tags else ()
 
     def file(self, run: Run, name: str) -> Path:
         run_id = run.info.run_id

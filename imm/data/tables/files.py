@@ -105,7 +105,7 @@ def _record(line: str, number: int, where: object) -> dict[str, Any]:
 
 
 def _read_workbook(data: bytes, expected: Sequence[str], where: object) -> pd.DataFrame:
-    """The one sheet that has the header. `attrs["unread"]` names other sheets that are as wide, and so may be data."""
+    """The one sheet that has the header. `attrs["unread"]` names the others that are not empty, which may be data."""
     from python_calamine import CalamineError
 
     try:
@@ -125,7 +125,7 @@ def _read_workbook(data: bytes, expected: Sequence[str], where: object) -> pd.Da
             raise ImmError(f"{where} has the table on two sheets, {chosen!r} and {name!r}. Put the rows on one.")
     frame: pd.DataFrame = sheets[chosen].iloc[header + 1 :].infer_objects().set_axis(names, axis=1)
     frame.index += 1
-    frame.attrs["unread"] = [f"{where} (sheet {name})" for name in tops if sheets[name].shape[1] >= len(wanted)]
+    frame.attrs["unread"] = [f"{where} (sheet {name})" for name in tops if not sheets[name].empty]
     return frame
 
 

@@ -71,6 +71,7 @@ class Auto(Method):
         kept, own, weights = dict(state.statistics), {}, state.weights
         if not state.tasks:
             kept["features"] = run(self.features(), weights)
+        self.check_suits(kept["features"])
         layout, carries = kept["features"], bool(state.tasks and kept["features"].details["readings"])
         if trains:
             kept["trained"] = own["trained"] = self.train(state, task, layout, run)
@@ -89,6 +90,13 @@ class Auto(Method):
 
     def features(self) -> ChooseFeatures:
         return ChooseFeatures(self.plain_head, self.pretrained)
+
+    def check_suits(self, layout: Posterior) -> None:
+        if self.features().plain and (layout.readout or len(layout.details["readings"]) > 1):
+            raise ImmError(
+                "This model's head reads wide features, which its first batch fixed. "
+                "`plain_head` and the methods mean, mode and cov need a model that was begun with them."
+            )
 
     def train(self, state: State, task: TaskOutline, layout: Posterior, run: Runner) -> Posterior:
         earlier = [state.weights, state.statistics["moments"]] if state.tasks else []
@@ -160,6 +168,12 @@ def with_preprocessing(state: State, preprocessing: Mapping[str, Any], run: Runn
     grown = run(Prepare(preprocessing))
     trained = {"trained": state.statistics["trained"] | grown} if "trained" in state.statistics else {}
     return replace(state, weights=state.weights | grown, statistics={**state.statistics, **trained})
+
+
+def sizes_in(state: State) -> dict[str, int]:
+    """How many examples each class's mean is worth."""
+    moments = state.statistics["moments"]
+    return dict(zip(moments.classes, moments.moments["sizes"].round().long().tolist(), strict=True))
 
 
 def evidence_in(state: State) -> dict[str, float]:

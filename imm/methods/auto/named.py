@@ -18,7 +18,7 @@ from imm.methods.statistics import Covariances, Fisher
 from imm.posterior import Posterior
 
 _TRANSFERS = {"weight": FineTuning, "l2": WithL2, "drop": WithDrop, "l2+drop": WithL2AndDrop}
-_MERGES = ("mean", "mode", "cov")
+MERGES = ("mean", "mode", "cov")
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ def served_method(
     options, transfer = options | {"least_examples": LEAST_SERVED}, transfer or {}
     if name in ("auto", "frozen"):
         if learner != "weight" or transfer:
-            raise ImmError(f"{name} brings its own training. A learner goes with {', '.join(_MERGES)}.")
+            raise ImmError(f"{name} brings its own training. A learner goes with {', '.join(MERGES)}.")
         return (Auto if name == "auto" else Frozen)(**options)
-    if name not in _MERGES or learner not in _TRANSFERS:
-        raise ImmError(f"A method is auto, frozen, or one of {', '.join(_MERGES)} with {', '.join(_TRANSFERS)}.")
+    if name not in MERGES or learner not in _TRANSFERS:
+        raise ImmError(f"A method is auto, frozen, or one of {', '.join(MERGES)} with {', '.join(_TRANSFERS)}.")
     if unknown := transfer.keys() - {one.name for one in fields(_TRANSFERS[learner])}:
         raise ImmError(f"The learner {learner} has no option '{min(unknown)}'.")
     return Paper(**options, learner=_TRANSFERS[learner](**transfer), rule=merge_rule(name))

@@ -15,11 +15,9 @@ from imm.methods.auto.history import Contribution, MergeHistory, Names, Relabel,
 from imm.methods.auto.merging import MergeWeights
 from imm.methods.auto.method import Auto, with_preprocessing
 from imm.methods.auto.moments import FitDrift
-from imm.methods.auto.named import Paper
+from imm.methods.auto.named import MERGES, Paper
 from imm.methods.method import Runner, State
 from imm.posterior import Posterior
-
-RULES = ("mean", "mode", "cov")
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,7 @@ class Replay:
     ) -> None:
         self.method, self.state, self.changes, self.has_inputs = method, state, changes, has_inputs
         self._recorded = tuple(history)
+        method.check_suits(state.statistics["features"])
         links = [
             one.without("moments", "calibration") if place in changes.without else one
             for place, one in enumerate(history)
@@ -198,8 +197,8 @@ def _merges(links: Sequence[Contribution]) -> dict[int, MergeWeights | None]:
 
 
 def _rule(name: str, trained: Sequence[Posterior]) -> MergeRule:
-    if name not in RULES:
-        raise ImmError(f"Tasks that were merged one by one can be merged again by {', '.join(RULES)}, not by {name}.")
+    if name not in MERGES:
+        raise ImmError(f"Tasks that were merged one by one can be merged again by {', '.join(MERGES)}, not by {name}.")
     rule = merge_rule(name)
     # For cov, the Fisher only serves the parameters that have no covariance.
     for need in ("covariances",) if isinstance(rule, Cov) else rule.needs:

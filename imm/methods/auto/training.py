@@ -41,9 +41,8 @@ class Train(Measurement):
     cosine_scale: float = 16.0
     peak: float = 2.0
     """One cycle rises to this many times the learning rate, so that its mean is the rate that was asked for."""
-    peak_without_batch_norm: float = 0.1
-    """A pretrained network without BatchNorm, such as a transformer, stands much less."""
-    smoothing: float = 0.0
+    gentle: tuple[float, float] = (0.1, 0.4)
+    """The peak, and the share of the epochs, for a pretrained network without BatchNorm, such as a transformer."""
     mirrored: float = 0.5
     """The share of training images that are mirrored."""
     shifted: float = 0.2
@@ -58,10 +57,11 @@ class Train(Measurement):
         counts = torch.cat([lesson.examples.labels, lesson.validation.labels]).bincount(minlength=len(lesson.classes))
         examples = lesson.examples.select((counts >= self.least_examples)[lesson.examples.labels].nonzero().flatten())
         size = min(lesson.settings.batch_size, max(32, len(examples) // self.steps_in_epoch))
-        delicate = self.pretrained and not any(hasattr(one, "running_var") for one in lesson.model.modules())
-        rate = lesson.settings.learning_rate * (self.peak_without_batch_norm if delicate else self.peak)
+        settings = replace(lesson.settings, schedule="one-cycle", batch_size=size, batch_norm="match")
+        is_delicate = self.pretrained and not any(hasattr(one, "running_var") for one in lesson.model.modules())
+        peak, share = self.gentle if is_delicate else (self.peak, 1)
         settings = replace(
-            lesson.settings, schedule="one-cycle", learning_rate=rate, batch_size=size, batch_norm="match"
+            settings, learning_rate=peak * settings.learning_rate, epochs=math.ceil(share * settings.epochs)
         )
         lesson, features = replace(lesson, examples=examples, settings=settings), features_in(layout)
         if len(examples.labels.unique()) < 2:
@@ -121,7 +121,7 @@ class Train(Measurement):
                 read = read - (read.mean(0) if len(read) >= 8 else centre)
                 own, mirror = (nn.functional.normalize(read) @ nn.functional.normalize(directions).T).chunk(2, 1)
                 cosines = torch.cat([own[:plain], mirror[plain:]])
-                return nn.functional.cross_entropy(self.cosine_scale * cosines.float(), labels, label_smoothing=self.smoothing)
+                return nn.functional.cross_entropy(self.cosine_scale * cosines.float(), labels)
 
             trained = nn.ParameterList([*model.parameters(), directions])
             lesson.train(loss=loss, optimizer=make_optimizer(trained, lesson.settings))

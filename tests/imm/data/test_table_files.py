@@ -138,7 +138,7 @@ def test_other_sheets_are_never_dropped_unseen(tmp_path):
                 frame.to_excel(book, sheet_name=name, index=False)
         return tmp_path / "t.xlsx"
 
-    book = write(about=pd.DataFrame({"Notes": ["x"]}), rows=FRAME, more=FRAME.set_axis(list("xyz"), axis=1))
+    book = write(blank=pd.DataFrame(), rows=FRAME, more=FRAME.set_axis(list("xyz"), axis=1)[["x", "z"]])
     assert read_path(book).files.unread == (f"{book} (sheet more)",)
     with pytest.raises(ImmError, match="two sheets, 'one' and 'two'"):
         read_path(write(one=FRAME, two=FRAME))

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from imm.data.batches import Seen
 from imm.errors import ImmError
 from imm_flows.projects.config import Project
 from imm_flows.projects.reading import read_batch
@@ -35,7 +36,7 @@ def test_the_order_of_rows_and_columns_changes_nothing(read):
 
 def test_rows_that_were_seen_count_once(read):
     first = read(rows(100))
-    known = {"preprocessing": first.examined.preprocessing, "seen": first.fingerprints}
+    known = {"preprocessing": first.examined.preprocessing, "seen": Seen(first.fingerprints)}
     assert read(rows(100)[::-1], **known).examined is None
     export = read(pd.concat([rows(100), rows(40, 1)]), **known)
     assert (len(export.repeats), export.examined.counts, len(export.fingerprints)) == (100, {"x": 20, "y": 20}, 40)
@@ -46,10 +47,10 @@ def test_rows_that_were_seen_count_once(read):
 
 def test_rows_that_coincide_by_nature_are_all_learnt(read):
     first = read(rows(100).assign(a=1))
-    later = read(rows(80).assign(a=1), seen=first.fingerprints)
+    later = read(rows(80).assign(a=1), seen=Seen(first.fingerprints))
     assert (len(later.repeats), later.examined.counts) == (0, {"x": 40, "y": 40})
     assert "counted again" in later.notes[-1]
-    assert read(rows(100).assign(a=1)[::-1], seen=first.fingerprints).examined is None
+    assert read(rows(100).assign(a=1)[::-1], seen=Seen(first.fingerprints)).examined is None
 
 
 def test_names_follow_the_champion_and_each_class_keeps_a_training_example(read):

@@ -219,3 +219,48 @@ def test_the_papers_merge_gives_the_remaining_batches_equal_weights(pipeline, cl
     assert answers("ac") == "zc"
     assert absorb("4.csv", blobs("ac", 200, seed=4)) == "absorbed" and answers("ac") == "zc"
     cli("report", PROJECT)
+
+
+def test_examples_that_a_merge_took_out_are_not_safe_to_delete_and_can_be_learnt_again(weeks, cli):
+    assert absorb("4.csv", pd.concat([WEEKS["2.csv"], blobs("ab", seed=4)])) == "absorbed"
+    assert "safe to delete" in cli("status", PROJECT)
+    merge_project(PROJECT, without=["2.csv"])
+    assert "safe to delete" not in cli("status", PROJECT) and "e" not in counts()
+    assert update_project(PROJECT, retry=["4.csv"])[0].standing.safe_to_delete
+    assert (counts()["e"], counts()["a"]) == (40, 120)
+
+    merge_project(PROJECT, drop=["e", "d"])
+    assert "examples of 'e', which were dropped" in cli("update", PROJECT)
+    assert update_project(PROJECT, retry=["4.csv"])[0].standing.safe_to_delete
+    assert absorb("5.csv", WEEKS["1.csv"][1:]) == "absorbed"
+    assert (counts()["e"], counts()["d"], counts()["a"]) == (40, 40, 120)
+
+
+def test_erasing_takes_neither_another_batch_nor_the_wrong_one(weeks, cli):
+    rollback(PROJECT, 1)
+    with pytest.raises(ImmError, match="3.csv was rolled back and is built on 2.csv.*--to 3"):
+        cli("erase", PROJECT, "2.csv", "--yes")
+    assert absorb("3.csv", blobs("ab", seed=7)) == "absorbed"
+    with pytest.raises(ImmError, match="3.csv is in the champion.*run id") as refusal:
+        cli("erase", PROJECT, "3.csv", "--yes")
+    assert "version 3" in cli("erase", PROJECT, str(refusal.value).split()[-1].rstrip("."), "--yes")
+    assert "Erased 2.csv" in cli("erase", PROJECT, "2.csv", "--yes")
+
+
+def test_a_merge_is_safe_to_repeat_and_refuses_settings_that_the_model_was_not_begun_with(weeks, cli):
+    for _ in range(2):
+        cli("merge", PROJECT, "--rename", "a=b", "--rename", "b=a")
+        assert answers("abc") == "bac"
+    settings = Path(PROJECT).read_text()
+    for change in ("method: mean", "auto: {plain_head: true}"):
+        Path(PROJECT).write_text(f"{settings}\n{change}")
+        with pytest.raises(ImmError, match="need a model that was begun with them"):
+            merge_project(PROJECT)
+
+
+def test_no_rollback_goes_to_sums_that_cannot_be_computed_again(weeks):
+    with Store() as store:
+        first = store.record(Ledger(store, "blobs").entries[0].run_id).step["state"]["own"]["moments"][0]
+        store.client.delete_run(first["run_id"])
+    with pytest.raises(ImmError, match="moments run"):
+        rollback(PROJECT)
