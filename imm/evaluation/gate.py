@@ -90,7 +90,9 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
             steady &= check.passed
     checks += _check_measured(gate, batch, "batch")
     measured |= set(_tallied(served, ENOUGH_TO_MEASURE)) if steady else set()
-    checks += _check_estimated(gate, {name: one for name, one in evidence.estimates.items() if name not in measured})
+    trained = steady and evidence.carry_error is not None
+    estimates = _corrected(evidence.estimates, batch) if trained else evidence.estimates
+    checks += _check_estimated(gate, {name: one for name, one in estimates.items() if name not in measured})
     if holdout:
         checks += _check_measured(gate, holdout, "holdout")
         before, after = (_balanced(one) for one in (holdout.champion, holdout.candidate))
@@ -146,6 +148,18 @@ def _check_measured(gate: Gate, compared: Comparison, source: str) -> Iterator[C
         f"earlier classes among themselves ({source})", before + float(gains.mean()), before, allowance(gains)
     )
     yield _naming(check, [compared.champion.classes[row] for row in rows])
+
+
+def _corrected(estimates: Mapping[str, Estimate], batch: Comparison) -> Mapping[str, Estimate]:
+    """Carried moments miss what training gained. A loss that the batch's own classes disprove is taken off for all."""
+    names = [batch.champion.classes[row] for row in batch.champion.labels.tolist()]
+    if not (losses := [estimates[name].champion - estimates[name].among_known for name in names if name in estimates]):
+        return estimates
+    disproved = max(fmean(losses) + min(float(batch.gains.mean()), 0), 0)
+    return {
+        name: replace(one, among_known=one.among_known + disproved, among_all=one.among_all + disproved)
+        for name, one in estimates.items()
+    }
 
 
 def _check_estimated(gate: Gate, estimates: Mapping[str, Estimate]) -> Iterator[Check]:

@@ -42,21 +42,31 @@ class Novelty(nn.Module):
     means: Tensor
     centre: Tensor
     spread: Tensor
+    lengths: Tensor
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         for name in ("weight", "bias", "means", "centre", "spread"):
             self.register_buffer(name, tensors[name])
+        self.register_buffer("lengths", squared_lengths(self.weight, self.means), persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
         scores = nn.functional.linear(features, self.weight, self.bias)
         distances = (features.square().sum(1, keepdim=True) - 2 * features @ self.means.T) + self.means.square().sum(1)
-        return ((novelty_signs(scores, distances) - self.centre) / self.spread).amax(1)
+        return ((novelty_signs(scores / self.lengths, distances) - self.centre) / self.spread).amax(1)
 
 
-def novelty_signs(scores: Tensor, distances: Tensor) -> Tensor:
-    """A new class fits no discriminant well, and a new kind of input is far from every class's mean."""
-    return torch.stack([-scores.amax(1), distances.amin(1).clamp_min(0).sqrt()], 1)
+def squared_lengths(weight: Tensor, means: Tensor) -> Tensor:
+    """Of each class's mean from the classes' centre, as the discriminant with these rows measures distance."""
+    return (weight * (means - means.mean(0))).sum(1).clamp_min(1e-6)
+
+
+def novelty_signs(progress: Tensor, distances: Tensor) -> Tensor:
+    """A new class gets only part of the way to any known one, and a new kind of input is far from them all.
+
+    `progress` is each class's score over its `squared_lengths`: −½ at the classes' centre, and ½ at the class's mean.
+    """
+    return torch.stack([-progress.amax(1), distances.amin(1).clamp_min(0).sqrt()], 1)
 
 
 class Classifier(nn.Module):

@@ -10,7 +10,7 @@ from imm.methods.auto.sample import Reader, Sample
 from imm.methods.auto.temperature import Mixture
 from imm.methods.lesson import Lesson
 from imm.methods.method import Measurement
-from imm.models.classifier import NEVER, novelty_signs
+from imm.models.classifier import NEVER, novelty_signs, squared_lengths
 from imm.posterior import Posterior
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.moments import Moments
@@ -61,7 +61,7 @@ class Calibrate(Measurement):
     least_examples: int = 1
     memory: float = 0.5
     """The share of their weight that earlier tasks' examples keep."""
-    growth: float = 1.3
+    growth: float = 2.0
     """The ridge is chosen again each time that the evidence has grown by this factor."""
     least_coverage: float = 0.95
     """The network's logits count only if the task's classes make up this share of the evidence."""
@@ -119,7 +119,7 @@ class Calibrate(Measurement):
         share = len(sample) / examples
         (fitted,) = Mixture.unknown(scores).fitted(scores[None], log_prior, labels).weights
         alone = before.alone ** (1 - share) * fitted**share
-        novelty = _novelty(sample, scores, moments)
+        novelty = _novelty(sample, scores, Discriminant(moments, now.ridge, self.least_examples))
         if before.novelty:
             novelty = torch.tensor(before.novelty).lerp(novelty, share)
         spread = before.spread + share * (spread - before.spread)
@@ -169,13 +169,15 @@ def _rivals(softmaxes: Softmaxes, outputs: Sequence[str], classes: Sequence[str]
     return torch.tensor([not own or name in own for name in classes])
 
 
-def _novelty(sample: Sample, scores: Tensor, moments: Moments) -> Tensor:
+def _novelty(sample: Sample, scores: Tensor, discriminant: Discriminant) -> Tensor:
     """Each sign's centre, and a spread that puts 5% of the examples above 1."""
+    moments, served = discriminant.moments, discriminant.served
+    lengths = squared_lengths(discriminant.rows(0)[0][served], moments.means[served])
     distances = torch.cdist(sample.features, moments.means).square()
     # An example is closer to a mean that it is a part of than a new one would be.
     own = torch.nn.functional.one_hot(sample.labels, len(moments.classes))
     distances = distances * (moments.counts / (moments.counts - own).clamp_min(1e-3)).square()
-    signs = novelty_signs(scores, distances.masked_fill(scores <= NEVER, torch.inf)).cpu()
+    signs = novelty_signs(scores[:, served] / lengths, distances.masked_fill(scores <= NEVER, torch.inf)).cpu()
     centre = signs.mean(0)
     # The distance says less about new classes, so it counts only when it is extreme.
     spread = torch.tensor([1.0, 2.0]) * signs.std(0, correction=0) + 1e-3 * centre.abs() + 1e-6
