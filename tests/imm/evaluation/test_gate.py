@@ -35,9 +35,9 @@ def test_the_tail_is_the_beta_binomials():
 
 
 def test_a_drop_allows_for_the_noise_of_the_batch_and_of_the_record():
-    # The usual accuracy is 0.89998, and the variance (0.16 + 0.09002 * 100 / 200) / 200.
+    # The usual accuracy is 0.89998, and the variance (0.16 + 0.09002 * 100 / 198) / 200.
     check = has_dropped(Gate(), answers(80), RECORDS)
-    assert check.bound == pytest.approx(0.89998 - 2.9 * (0.20501 / 200) ** 0.5, abs=1e-4) and not check.passed
+    assert check.bound == pytest.approx(0.89998 - 2.9 * (0.20546 / 200) ** 0.5, abs=1e-4) and not check.passed
     assert has_dropped(Gate(), answers(8, 10), RECORDS).passed
 
 
@@ -66,6 +66,14 @@ def test_one_damaged_class_is_named_and_a_measurement_outranks_its_estimate():
     estimates = {"a": Estimate(0.9, 0.8, 0.8, 1000), "b": Estimate(0.9, 1, 1, 1000)}
     assert "damage 'a'" in objections(answers(9, 10), answers(9, 10), estimates=estimates)
     assert not objections(answers(90), answers(90), estimates=estimates)
+
+
+def test_after_training_an_estimated_loss_counts_only_beyond_what_the_batch_disproves():
+    few, alike = answers(9, 10), dict.fromkeys("abc", Estimate(0.9, 0.8, 0.8, 1000))
+    assert "would damage 'a', 'b', 'c'" in objections(few, few, estimates=alike)
+    assert not objections(few, few, estimates=alike, carry_error=0.1)
+    absent = alike | {"c": Estimate(0.9, 0.6, 0.6, 1000)}
+    assert "would damage 'c'" in objections(few, few, estimates=absent, carry_error=0.1)
 
 
 def test_new_classes_must_beat_guessing_unless_they_are_too_few_to_tell():

@@ -11,6 +11,7 @@ from imm import ImmError, Posterior, Training, from_tensors, learn_task, restore
 from imm.evaluation.reliability import reliability_of
 from imm.methods.auto.anchor import EVERY, CovarianceAnchor
 from imm.methods.auto.temperature import Mixture
+from imm.methods.stage import unpacked
 from imm.models.builtin import cnn, mlp
 
 QUICK = Training(epochs=5, batch_size=32, learning_rate=3e-3, precision="float32")
@@ -109,6 +110,20 @@ def test_training_helps_when_classes_return():
         )
         accuracy[method] = score(model, test).accuracy
     assert accuracy["auto"] > accuracy["frozen"] + 0.05
+
+
+def test_mirroring_keeps_left_and_right_apart_and_half_of_a_pretrained_network_stays():
+    def arrows(count):
+        labels, images = torch.arange(count) % 2, 0.5 * torch.randn(count, 1, 8, 8)
+        images[..., :4] += 1
+        return from_tensors(torch.where(labels.bool().view(-1, 1, 1, 1), images.flip(-1), images), labels)
+
+    model = cnn((1, 8, 8), 2, 4, 8)
+    start = model.state_dict()["conv4.weight"].clone()
+    state = unpacked(learn_task(model, None, ["left", "right"], arrows(200), arrows(40), QUICK, pretrained=True))
+    trained = state.statistics["trained"].mean["conv4.weight"]
+    assert not torch.equal(trained, start) and score(model, arrows(200)).accuracy > 0.98
+    torch.testing.assert_close(state.weights.mean["conv4.weight"], (start + trained) / 2)
 
 
 def test_priors_follow_the_frequencies_seen_unless_they_are_equal():
