@@ -30,12 +30,7 @@ _INDEXES = """
 
 
 def sqlite_uri(file: Path, driver: str = "sqlite") -> str:
-    # SQLAlchemy decodes the path from 2.1 on. Before that it takes the path as it is, up to the first `?`.
-    if not version("sqlalchemy").startswith("2.0."):
-        return f"{driver}:///{quote(str(file))}"
-    if "?" in str(file):
-        raise ImmError(f"SQLAlchemy 2.0 cannot open {file}, which has a '?'. Upgrade it, or change IMM_HOME.")
-    return f"{driver}:///{file}"
+    return f"{driver}:///{quote(str(file))}"
 
 
 def prepare(file: Path, artifacts: Path) -> None:
@@ -47,7 +42,8 @@ def prepare(file: Path, artifacts: Path) -> None:
         if not file.exists():
             # An interrupted creation leaves a file that never opens, so it gets its name last.
             with own_settings(), _draft_of(file) as draft:
-                SqlAlchemyStore(sqlite_uri(draft), artifacts.as_uri()).engine.dispose()
+                with _unsynced(draft):
+                    SqlAlchemyStore(sqlite_uri(draft), artifacts.as_uri()).engine.dispose()
                 with closing(sqlite3.connect(draft)) as database:
                     database.executescript(_INDEXES)
                 draft.replace(file)
@@ -85,6 +81,24 @@ def _draft_of(file: Path) -> Iterator[Path]:
         yield file.with_name(f"{file.name}.new")
     finally:
         clear()
+
+
+@contextmanager
+def _unsynced(draft: Path) -> Iterator[None]:
+    """MLflow makes its tables in hundreds of commits, which need not each wait for the disk. The next one syncs all."""
+    from sqlalchemy import Pool, event
+
+    def hurry(connection: object, _: object) -> None:
+        if isinstance(connection, sqlite3.Connection):
+            _, _, file = connection.execute("PRAGMA database_list").fetchone()
+            if Path(file) == draft.resolve():
+                connection.execute("PRAGMA synchronous = OFF")
+
+    event.listen(Pool, "connect", hurry)
+    try:
+        yield
+    finally:
+        event.remove(Pool, "connect", hurry)
 
 
 def _back_up_older_format(database: sqlite3.Connection, file: Path) -> None:

@@ -211,6 +211,9 @@ class Store:
             target = Path(self._downloads.name, run.info.run_id, name)
         target.parent.mkdir(parents=True, exist_ok=True)
         self._verified[run.info.run_id, name] = Path(shutil.move(path, target))
+        # The data may be deleted as soon as the run counts, so the file must outlast a power cut.
+        with target.open("rb+") as moved:
+            os.fsync(moved.fileno())
 
     def check(self, run: Run) -> None:
         """Raise unless each of the run's artifacts matches its digest. Tensors that were dropped are no loss."""

@@ -10,7 +10,6 @@ from alembic.operations import Operations
 from sqlalchemy.exc import SQLAlchemyError
 
 from imm import ImmError
-from imm_flows.store import database
 from imm_flows.store.store import Store
 from imm_flows.store.workspace import Workspace
 from tests.imm_flows.processes import query
@@ -79,10 +78,8 @@ def test_a_new_workspace_is_private_until_its_owner_shares_it(tmp_path, exists):
         os.umask(umask)
 
 
-def test_a_path_is_quoted_only_for_the_sqlalchemy_that_decodes_it(monkeypatch):
-    monkeypatch.setattr(database, "version", lambda _: "2.1.0")
-    assert database.sqlite_uri(Path("/a b?/c.db")) == "sqlite:////a%20b%3F/c.db"
-    monkeypatch.setattr(database, "version", lambda _: "2.0.30")
-    assert database.sqlite_uri(Path("/a b/c.db")) == "sqlite:////a b/c.db"
-    with pytest.raises(ImmError, match="SQLAlchemy 2.0 cannot open"):
-        database.sqlite_uri(Path("/a?/c.db"))
+def test_a_workspace_may_have_any_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("IMM_HOME", str(home := tmp_path / "Application Support 100%?"))
+    with Store() as store:
+        store.experiment("one")
+    assert (home / "mlflow.db").stat().st_size and list(tmp_path.iterdir()) == [home]
