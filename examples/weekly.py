@@ -2,7 +2,7 @@
 
     python examples/weekly.py CIFAR_FOLDER NEW_WORK_FOLDER
 
-CIFAR_FOLDER has train/CLASS/*.png and test/CLASS/*.png. Prints the table in docs/results.md.
+CIFAR_FOLDER has train/CLASS/*.png and test/CLASS/*.png. It prints a row for each week.
 """
 
 import json
