@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imm.evaluation.bounds import Gate
 from imm.evaluation.checks import Answers, Check, ClassRecord, listed
-from imm.evaluation.labels import STANDARD_ERRORS, check_classes_agree, check_ruled_out, has_dropped
+from imm.evaluation.labels import LEAST_EXAMPLES, STANDARD_ERRORS, check_classes_agree, check_ruled_out, has_dropped
 
 # With this many examples of a class in the batch, what is measured on them outranks the estimate.
 ENOUGH_TO_MEASURE = 20
@@ -90,8 +90,9 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
             steady &= check.passed
     checks += _check_measured(gate, batch, "batch")
     measured |= set(_tallied(served, ENOUGH_TO_MEASURE)) if steady else set()
-    trained = steady and evidence.carry_error is not None
-    estimates = _corrected(evidence.estimates, batch) if trained else evidence.estimates
+    estimates = evidence.estimates
+    if steady and evidence.carry_error is not None:
+        estimates = _corrected(estimates, _tallied(served, LEAST_EXAMPLES), batch)
     checks += _check_estimated(gate, {name: one for name, one in estimates.items() if name not in measured})
     if holdout:
         checks += _check_measured(gate, holdout, "holdout")
@@ -150,16 +151,18 @@ def _check_measured(gate: Gate, compared: Comparison, source: str) -> Iterator[C
     yield _naming(check, [compared.champion.classes[row] for row in rows])
 
 
-def _corrected(estimates: Mapping[str, Estimate], batch: Comparison) -> Mapping[str, Estimate]:
-    """Carried moments miss what training gained. A loss that the batch's own classes disprove is taken off for all."""
-    names = [batch.champion.classes[row] for row in batch.champion.labels.tolist()]
-    if not (losses := [estimates[name].champion - estimates[name].among_known for name in names if name in estimates]):
+def _corrected(estimates: Mapping[str, Estimate], present: list[str], batch: Comparison) -> Mapping[str, Estimate]:
+    """Carried moments miss what training gained. A loss as large as one that the batch disproves is no evidence."""
+    losses = [estimates[name].champion - estimates[name].among_known for name in present if name in estimates]
+    if not (losses and len(batch.gains)):
         return estimates
-    disproved = max(fmean(losses) + min(float(batch.gains.mean()), 0), 0)
-    return {
-        name: replace(one, among_known=one.among_known + disproved, among_all=one.among_all + disproved)
-        for name, one in estimates.items()
-    }
+    disproved = max(max(losses) + min(float(batch.gains.mean()), 0), 0)
+
+    def corrected(one: Estimate) -> Estimate:
+        excused = min(max(one.champion - one.among_known, 0), disproved)
+        return replace(one, among_known=one.among_known + excused, among_all=one.among_all + excused)
+
+    return {name: corrected(one) for name, one in estimates.items()}
 
 
 def _check_estimated(gate: Gate, estimates: Mapping[str, Estimate]) -> Iterator[Check]:
