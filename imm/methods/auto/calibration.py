@@ -100,7 +100,10 @@ class Calibrate(Measurement):
             return scores.masked_fill(~rivals, NEVER), spread
 
         def loss(scores: Tensor) -> float:
-            return float(Mixture.unknown(scores).losses(scores[None], log_prior, labels).mean())
+            """The Brier score. The log loss would follow a few confident mistakes to a larger, less accurate ridge."""
+            terms = scores[None]
+            chances = Mixture.unknown(scores).fitted(terms, log_prior, labels).logits(terms, log_prior).softmax(1)
+            return float((chances - torch.nn.functional.one_hot(labels, chances.shape[1])).square().sum(1).mean())
 
         now, (scores, spread), evidence = before, left_out(before.ridge), float(moments.counts.sum())
         # Once the inputs have shifted, this task no longer stands for the earlier ones.
