@@ -84,8 +84,10 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
     steady = True
     # The champion cannot speak for inputs that differ in a column that it never saw vary.
     if len(served.labels) and not (evidence.new_inputs and evidence.shift > MOST_SHIFT):
-        checks += check_classes_agree(served, evidence.records)
-        for check in (has_dropped(gate, served, evidence.records), check_ruled_out(gate, even, evidence.records)):
+        checks += check_classes_agree(served, even, evidence.records)
+        # Inputs that have moved far are evidence already, so a smaller drop is enough.
+        dropped = has_dropped(gate, served, evidence.records, 1 if evidence.shift > MOST_SHIFT else STANDARD_ERRORS)
+        for check in (dropped, check_ruled_out(gate, even, evidence.records)):
             checks.append(check if check.passed else _explained(check, batch, evidence.shift))
             steady &= check.passed
     checks += _check_measured(gate, batch, "batch")
@@ -111,7 +113,8 @@ def _balanced(answers: Answers) -> float:
 
 def _champion_is_wrong(holdout: Comparison, records: Mapping[str, ClassRecord]) -> bool:
     """Whether the holdout contradicts what the champion learnt, as it does after a mislabelled batch."""
-    agreement = [*check_classes_agree(holdout.champion, records), has_dropped(Gate(), holdout.champion, records)]
+    champion = holdout.champion
+    agreement = [*check_classes_agree(champion, champion, records), has_dropped(Gate(), champion, records)]
     return not all(check.passed for check in agreement) or _is_better(holdout.gains)
 
 

@@ -43,26 +43,37 @@ def _signal(gate: Gate, candidate: Answers, known: int) -> Iterator[Check]:
     yield Check("accuracy among the new classes", accuracy, bound, accuracy >= bound, advice=advice)
 
 
-def check_classes_agree(champion: Answers, records: Mapping[str, ClassRecord]) -> Iterator[Check]:
-    """Fails for each known class on which the champion suddenly has under half of its usual accuracy."""
-    tallies, contradicted, shares = champion.tallies(), [], []
+def check_classes_agree(champion: Answers, even: Answers, records: Mapping[str, ClassRecord]) -> Iterator[Check]:
+    """Fails for each known class whose labels the champion picks, or finds possible, under half as often as usual.
+
+    `even` are the same answers with all classes equally likely.
+    """
+    tallies, contradicted = champion.tallies(), []
+    possible, usually_possible = 1 - even.ruled_out, _usually_possible(even, records)
+
+    def is_halved(count: int, total: int, usual: ClassRecord) -> bool:
+        is_few = count / total < usual.accuracy / 2
+        return is_few and _chance_of_so_few(count, total, usual) <= FALSE_ALARMS / len(tallies)
+
     for name, (right, total) in tallies.items():
-        usual = records[name]
-        if right / total >= usual.accuracy / 2 or _chance_of_so_few(right, total, usual) > FALSE_ALARMS / len(tallies):
+        own, usual = champion.classes.index(name), records[name]
+        # A class that is often ruled out has a record that says so, and the others share the usual rate.
+        allowed = ClassRecord(min(usually_possible.accuracy, 1 - usual.ruled_out), _CALIBRATED.examples)
+        if not (is_halved(right, total, usual) or is_halved(int(possible[even.labels == own].sum()), total, allowed)):
             continue
-        own = champion.classes.index(name)
         guesses = champion.logits[champion.labels == own].argmax(1)
         rival = int(guesses[guesses != own].mode().values)
         if not _still_ranks(champion, own, rival):
             contradicted.append(f"'{name}' as '{champion.classes[rival]}'")
-            shares.append(right / total)
     if tallies:
         advice = f"The champion takes {listed(contradicted)}. Check these labels, and the inputs' units"
         agreeing = 1 - len(contradicted) / len(tallies)
         yield Check("known classes that agree with the champion", agreeing, 1, not contradicted, advice=advice)
 
 
-def has_dropped(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord]) -> Check:
+def has_dropped(
+    gate: Gate, champion: Answers, records: Mapping[str, ClassRecord], standard_errors: float = STANDARD_ERRORS
+) -> Check:
     """Fails if the champion does clearly worse on the batch than it usually does on those classes."""
     tallies = champion.tallies()
     total, accuracy = len(champion.labels), float(champion.right.mean())
@@ -76,7 +87,7 @@ def has_dropped(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord
         # Both this batch and the record are samples.
         spread = max(expected * (1 - expected), accuracy * (1 - accuracy))
         variance += count * (spread + expected * (1 - expected) * count / max(record.examples, 1)) / total**2
-    bound = max(usual - max(gate.max_forgetting, STANDARD_ERRORS * math.sqrt(variance)), 0)
+    bound = max(usual - max(gate.max_forgetting, standard_errors * math.sqrt(variance)), 0)
     losses = {name: count * records[name].accuracy - right for name, (right, count) in tallies.items()}
     worst = [f"'{name}'" for name in sorted(losses, key=losses.__getitem__, reverse=True) if losses[name] > 1]
     return Check("the champion's accuracy on the batch", accuracy, bound, accuracy >= bound, usual, listed(worst))
@@ -84,15 +95,20 @@ def has_dropped(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord
 
 def check_ruled_out(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord]) -> Check:
     """Fails if the champion, with all classes equally likely, rules out clearly more labels than it usually does."""
-    known = [_CALIBRATED, *(records[name] for name in champion.tallies())]
-    evidence = sum(one.examples for one in known)
-    usual = 1 - sum(one.ruled_out * one.examples for one in known) / evidence
+    usual, evidence, _ = _usually_possible(champion, records)
     doubted = champion[champion.ruled_out.bool()]
     total, bound = len(champion.labels), max(usual - gate.max_forgetting, 0)
     kept = total - len(doubted.labels)
     passed = kept / total >= bound or _chance_of_so_few(kept, total, ClassRecord(usual, evidence)) > FALSE_ALARMS
     worst = listed([f"'{label}'" for label in dict.fromkeys(label for label, *_ in doubted.mistakes())])
     return Check("labels that the champion finds possible", kept / total, bound, passed, usual, worst)
+
+
+def _usually_possible(champion: Answers, records: Mapping[str, ClassRecord]) -> ClassRecord:
+    """The share of these classes' labels that the champion does not rule out, and how many examples that rests on."""
+    known = [_CALIBRATED, *(records[name] for name in champion.tallies())]
+    evidence = sum(one.examples for one in known)
+    return ClassRecord(1 - sum(one.ruled_out * one.examples for one in known) / evidence, evidence)
 
 
 def check_names(champion: Answers, candidate: Answers, known: int) -> Iterator[Check]:

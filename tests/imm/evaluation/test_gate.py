@@ -56,6 +56,18 @@ def test_a_drop_is_drift_only_if_the_inputs_are_familiar_and_learning_helps():
     assert not objections(answers(30), answers(90), shift=0.5, new_inputs=True)
 
 
+def test_a_weak_champion_notices_a_swap_by_the_labels_that_it_rules_out():
+    weak = dict.fromkeys("ab", ClassRecord(0.55, 6))
+    doubtful, certain = answers(1, 6, lead=0.1), answers(1, 6, lead=9.0)
+    assert "The champion takes" not in objections(doubtful, doubtful, records=weak)
+    assert "takes 'a' as 'b', 'b' as 'a'" in objections(certain, certain, records=weak)
+
+
+def test_inputs_that_moved_far_need_only_a_small_drop():
+    assert not objections(answers(16, 20), answers(18, 20))
+    assert "Check their units" in objections(answers(16, 20), answers(18, 20), shift=0.5)
+
+
 def test_a_holdout_lets_a_batch_correct_the_champion():
     assert "'a' as 'b', 'b' as 'a'" in objections(answers(10), answers(90))
     assert not objections(answers(10), answers(90), holdout=Comparison(answers(10), answers(90)))
