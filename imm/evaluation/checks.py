@@ -38,6 +38,8 @@ class ClassRecord(NamedTuple):
     examples: float
     ruled_out: float = 0.0
     """The share of those examples whose label the model ruled out."""
+    shift: float = 0.0
+    """The furthest that the inputs of an absorbed batch with this class had moved."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from imm.evaluation.labels import LEAST_EXAMPLES, STANDARD_ERRORS, check_classes
 
 # With this many examples of a class in the batch, what is measured on them outranks the estimate.
 ENOUGH_TO_MEASURE = 20
-MOST_SHIFT = 0.2
+# Inputs have moved far if they move three times as far as ever before, within these bounds on the squared distance.
+SHIFT_GROWTH, LEAST_SHIFT, MOST_SHIFT = 9, 0.2, 2.0
 # Learning a batch that has drifted wins back at least this share of what the champion lost on it.
 LEAST_RECOVERY = 0.2
 
@@ -68,6 +69,11 @@ class Evidence:
     estimates: Mapping[str, Estimate]
     carry_error: float | None
 
+    @property
+    def has_moved_far(self) -> bool:
+        usual = max((record.shift for record in self.records.values()), default=0.0)
+        return self.shift > min(max(SHIFT_GROWTH * usual, LEAST_SHIFT), MOST_SHIFT)
+
 
 def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
     batch, holdout, even = evidence.batch, evidence.holdout, evidence.champion
@@ -83,12 +89,12 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
     served, batch = replace(even, logits=even.logits + evidence.prior), batch[batch.champion.labels < batch.known]
     steady = True
     # The champion cannot speak for inputs that differ in a column that it never saw vary.
-    if len(served.labels) and not (evidence.new_inputs and evidence.shift > MOST_SHIFT):
+    if len(served.labels) and not (evidence.new_inputs and evidence.has_moved_far):
         checks += check_classes_agree(served, even, evidence.records)
         # Inputs that have moved far are evidence already, so a smaller drop is enough.
-        dropped = has_dropped(gate, served, evidence.records, 1 if evidence.shift > MOST_SHIFT else STANDARD_ERRORS)
+        dropped = has_dropped(gate, served, evidence.records, 1 if evidence.has_moved_far else STANDARD_ERRORS)
         for check in (dropped, check_ruled_out(gate, even, evidence.records)):
-            checks.append(check if check.passed else _explained(check, batch, evidence.shift))
+            checks.append(check if check.passed else _explained(check, batch, evidence.has_moved_far))
             steady &= check.passed
     checks += _check_measured(gate, batch, "batch")
     measured |= set(_tallied(served, ENOUGH_TO_MEASURE)) if steady else set()
@@ -123,10 +129,10 @@ def _is_better(gains: Tensor, standard_errors: float = 2) -> bool:
     return float(gains.sum()) > standard_errors * math.sqrt(gains.count_nonzero())
 
 
-def _explained(drop: Check, batch: Comparison, shift: float) -> Check:
+def _explained(drop: Check, batch: Comparison, has_moved_far: bool) -> Check:
     """The champion does worse than usual. That is drift if the inputs are familiar and learning helps."""
     assert drop.champion is not None
-    if shift > MOST_SHIFT:
+    if has_moved_far:
         cause = "The inputs have moved far from the earlier ones. Check their units and format"
     elif not _is_better(batch.gains, 1) or batch.gains.mean() < LEAST_RECOVERY * (drop.champion - drop.value):
         cause = "Learning the batch hardly helps, so its labels or inputs look noisy. Check them"

@@ -95,7 +95,7 @@ def has_dropped(
 
 def check_ruled_out(gate: Gate, champion: Answers, records: Mapping[str, ClassRecord]) -> Check:
     """Fails if the champion, with all classes equally likely, rules out clearly more labels than it usually does."""
-    usual, evidence, _ = _usually_possible(champion, records)
+    usual, evidence, *_ = _usually_possible(champion, records)
     doubted = champion[champion.ruled_out.bool()]
     total, bound = len(champion.labels), max(usual - gate.max_forgetting, 0)
     kept = total - len(doubted.labels)

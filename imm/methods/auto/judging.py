@@ -174,7 +174,8 @@ def judge(
         candidate.own["drift"].details["carry_error"] if "drift" in candidate.own else None,
     )
     checks += [*check_names(before[rows.cpu()], untrained, known), *check_against_champion(gate, evidence)]
-    records, drift = _blended(carried, measured), float(novel.double().mean())
+    records = _blended(carried, measured, 0.0 if evidence.new_inputs else evidence.shift)
+    drift = float(novel.double().mean())
     if not len(served.labels):
         return Judgement(checks, records, drift=drift)
     error = reliability_of(served.logits.softmax(1), served.labels).error
@@ -225,14 +226,17 @@ def _estimated(
     return estimates, champions, candidates
 
 
-def _blended(records: Mapping[str, ClassRecord], measured: Mapping[str, ClassRecord]) -> dict[str, ClassRecord]:
+def _blended(
+    records: Mapping[str, ClassRecord], measured: Mapping[str, ClassRecord], shift: float = 0.0
+) -> dict[str, ClassRecord]:
     blended = dict(records)
     for name, now in measured.items():
         earlier = records.get(name, ClassRecord(0.0, 0.0))
         examples = now.examples + min(earlier.examples, max(LONGEST_RECORD - now.examples, now.examples / 2))
         share = now.examples / examples
         accuracy = (1 - share) * earlier.accuracy + share * now.accuracy
-        blended[name] = ClassRecord(accuracy, examples, (1 - share) * earlier.ruled_out + share * now.ruled_out)
+        ruled_out = (1 - share) * earlier.ruled_out + share * now.ruled_out
+        blended[name] = ClassRecord(accuracy, examples, ruled_out, max(earlier.shift, shift))
     return blended
 
 

@@ -66,6 +66,9 @@ def test_a_weak_champion_notices_a_swap_by_the_labels_that_it_rules_out():
 def test_inputs_that_moved_far_need_only_a_small_drop():
     assert not objections(answers(16, 20), answers(18, 20))
     assert "Check their units" in objections(answers(16, 20), answers(18, 20), shift=0.5)
+    drifting = dict.fromkeys("ab", RECORDS["a"]._replace(shift=0.1))
+    assert not objections(answers(16, 20), answers(18, 20), shift=0.5, records=drifting)
+    assert "Check their units" in objections(answers(16, 20), answers(18, 20), shift=1.0, records=drifting)
 
 
 def test_a_holdout_lets_a_batch_correct_the_champion():
