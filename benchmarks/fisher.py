@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import imm
+from benchmarks.peers import allow_old_peers
 from benchmarks.timing import Work, in_turn, print_table, seconds, speed_up
 from benchmarks.workloads import CNN, MLP, RESNET, Workload
 from imm.hardware import pick_precision
@@ -49,7 +50,7 @@ def nngeometry(model: nn.Module, batches: Batches) -> float:
 
 
 def asdl(model: nn.Module, batches: Batches) -> float:
-    vars(torch.jit).setdefault("script", lambda function: function)  # torch has dropped it; ASDL's Fisher needs none
+    allow_old_peers()
     from asdl import FISHER_EXACT, LOSS_CROSS_ENTROPY, SHAPE_DIAG, FisherConfig, get_fisher_maker
 
     count = sum(len(labels) for _, labels in batches)

@@ -15,6 +15,14 @@ BACKBONE, SIDE = "resnet18.a1_in1k", 64
 BATCH_SIZE = 64
 
 
+def allow_old_peers():
+    """Avalanche and ASDL name TorchScript and distutils as they import. Both are gone, and neither is used here."""
+    import setuptools  # noqa: F401
+    import torch
+
+    vars(torch.jit).setdefault("script", lambda function: function)
+
+
 def boosting():
     """Refitted on all rows so far after each batch."""
     from sklearn.ensemble import HistGradientBoostingClassifier
@@ -43,6 +51,7 @@ def adaptive():
 
 def avalanche(epochs=0):
     """`Cumulative` for this many epochs a batch, or with none, streaming LDA on the fixed backbone."""
+    allow_old_peers()
     import timm
     import torch
     from avalanche.benchmarks import benchmark_from_datasets

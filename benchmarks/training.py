@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
 
 import imm
+from benchmarks.peers import allow_old_peers
 from benchmarks.timing import Work, in_turn, print_table, product_rate, speed_up
 from benchmarks.workloads import CNN, MLP, RESNET, Workload
 from imm.hardware import pick_precision
@@ -51,6 +52,7 @@ def avalanche(
     model: nn.Module, inputs: Tensor, labels: Tensor, batch_size: int, penalty: Callable[[], Tensor] | None = None
 ) -> Work:
     """`Naive` on tensors in memory, with no logger and no metric."""
+    allow_old_peers()
     from avalanche.benchmarks import benchmark_from_datasets
     from avalanche.benchmarks.utils import make_avalanche_dataset
     from avalanche.training import Naive
