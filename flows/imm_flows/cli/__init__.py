@@ -29,7 +29,7 @@ for _module in (studies, stored, checkpoints, projects, reports, servers, upkeep
             imm.add_command(_command)
 
 
-def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:
+def _interrupt_again(lost: sys.UnraisableHookArgs) -> None:
     """Python drops an interrupt that arrives while a finalizer runs."""
     if issubclass(lost.exc_type, Exception):
         sys.__unraisablehook__(lost)

@@ -15,7 +15,7 @@ def _options(context: click.Context, parameter: click.Parameter, settings: Seque
 
     try:
         return {key: YAML(typ="safe").load(value) for key, value in (setting.split("=", 1) for setting in settings)}
-    except (ValueError, YAMLError):
+    except ValueError, YAMLError:
         raise click.BadParameter("expected KEY=VALUE, such as hidden=[64,64]") from None
 
 

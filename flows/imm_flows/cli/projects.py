@@ -70,7 +70,7 @@ def _work_is_likely(inbox: Path) -> bool:
     return inbox.is_dir() and inbox.stat().st_mtime > stored and any(inbox.iterdir())
 
 
-def _show(outcomes: Sequence["Outcome"]) -> None:
+def _show(outcomes: Sequence[Outcome]) -> None:
     from imm_flows.projects.summary import describe
 
     for outcome in outcomes:
@@ -81,7 +81,7 @@ def _show(outcomes: Sequence["Outcome"]) -> None:
             _say(f"  {'pass' if check.passed else 'FAIL'}  {check}")
 
 
-def _headline(one: "Standing") -> str:
+def _headline(one: Standing) -> str:
     # The error that ends the command says why a batch was turned down.
     note = "" if one.state in ("bad", "held", "rejected", "unreadable") else f", {one.note}"
     files = ". Safe to delete." if one.safe_to_delete else f". Keep it; {one.keep}." if one.keep else ""
@@ -132,11 +132,11 @@ def status(project: str) -> None:
         _show_history(registry.ledger)
 
 
-def _files(one: "Standing") -> str:
+def _files(one: Standing) -> str:
     return "safe to delete" if one.safe_to_delete else "keep" if one.keep else "in the inbox" if one.batch else "gone"
 
 
-def _show_history(ledger: "Ledger") -> None:
+def _show_history(ledger: Ledger) -> None:
     from imm_flows.cli.tables import print_table
     from imm_flows.projects import summary
     from imm_flows.projects.observation import counted

@@ -119,7 +119,7 @@ class Tasks(Section):
             return len(self.split)
         return self.split or self.permutations or len(self.sources)
 
-    def load(self, *, download_dir: Path, expected: "Options | None" = None) -> "TaskSequence":
+    def load(self, *, download_dir: Path, expected: Options | None = None) -> TaskSequence:
         """Read the data. `expected` says how the model takes its inputs."""
         from imm.data import tasks
 
@@ -147,7 +147,7 @@ class Tasks(Section):
                 raise ImmError(f"{task.name} has no test examples of its classes, {', '.join(task.classes[:10])}.")
         return sequence
 
-    def _open(self, name: str, test: str | None, download_dir: Path) -> "Source":
+    def _open(self, name: str, test: str | None, download_dir: Path) -> Source:
         from imm.data.options import ReadOptions
         from imm.data.sources import open_source, with_test
 

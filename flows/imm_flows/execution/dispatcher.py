@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
@@ -22,8 +22,6 @@ from imm_flows.store.store import Store, UnreachableError
 
 RETRY_DELAYS = [1.0, 2.0, 4.0]
 NOTABLE_SECONDS = 2
-
-Item = TypeVar("Item")
 
 
 class Dispatcher:
@@ -52,7 +50,7 @@ class Dispatcher:
     def ahead(self, step: Runnable) -> None:
         """Say that the step will be asked for, so that an idle worker can begin it."""
 
-    def each(self, strands: Sequence[Callable[[], Item]]) -> list[Item]:
+    def each[Item](self, strands: Sequence[Callable[[], Item]]) -> list[Item]:
         """The results of functions that ask for steps independently of each other."""
         return [strand() for strand in strands]
 

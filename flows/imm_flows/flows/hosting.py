@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 from uuid import uuid4
 
 import httpx
@@ -27,11 +27,8 @@ from imm_flows.store.records import without_credentials
 from imm_flows.store.store import Store
 from imm_flows.studies.sweeps import read_study
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-class HostedFlow(Flow[P, R]):
+class HostedFlow[**P, R](Flow[P, R]):
     """Called from Python, it uses PREFECT_API_URL if that is set, and otherwise a server of its own."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +39,7 @@ class HostedFlow(Flow[P, R]):
             return super().__call__(*args, **kwargs)
 
 
-def hosted_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
+def hosted_flow[**P, R](name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     """Make a flow whose runs are named after its parameter `project`, `study` or `source`."""
     return lambda function: HostedFlow(
         function, name=name, flow_run_name=_run_name, persist_result=False, validate_parameters=False

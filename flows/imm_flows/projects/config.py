@@ -89,7 +89,7 @@ class Project(Section):
             raise ValueError("a served model has one growing head, so `head`, `start` and `softmax` are for studies")
         return model
 
-    def learning(self) -> "Auto":
+    def learning(self) -> Auto:
         from imm.methods.auto.named import served_method  # Commands that only read a project need no torch.
 
         return served_method(self.method, self.learner, self.transfer, **self.auto.model_dump())

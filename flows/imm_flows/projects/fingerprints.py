@@ -24,7 +24,7 @@ class Fingerprints(Step):
     hashes: Any = Field(exclude=True)
 
     @classmethod
-    def of(cls, hashes: NDArray[np.int64], label: str) -> "Fingerprints":
+    def of(cls, hashes: NDArray[np.int64], label: str) -> Fingerprints:
         ordered = np.sort(hashes)
         return cls(label=label, content=sha256(ordered.tobytes()).hexdigest(), hashes=ordered)
 

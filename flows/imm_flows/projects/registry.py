@@ -29,7 +29,7 @@ PROMOTED_TAG = "imm.promoted"
 RESTORING_TAG = "imm.restoring"
 
 
-def open_project(store: Store, project: Project) -> "Registry":
+def open_project(store: Store, project: Project) -> Registry:
     """The way in for every command that reads a project."""
     registry = Registry(store, project)
     registry.reconcile()

@@ -62,7 +62,7 @@ class Data(Expected):
     def sequence(self) -> TaskSequence:
         return _read(type(self), self.model_dump_json())
 
-    def splits(self, part: Part, own_outputs: bool = False) -> tuple["Split", ...]:
+    def splits(self, part: Part, own_outputs: bool = False) -> tuple[Split, ...]:
         """That part of each task. With `own_outputs`, each task's classes get names of their own."""
         splits = []
         for index, task in enumerate(self.sequence().tasks):

@@ -25,7 +25,7 @@ class StoredContribution(BaseModel):
     names: Names = ()
 
     @classmethod
-    def of(cls, one: Contribution) -> "StoredContribution":
+    def of(cls, one: Contribution) -> StoredContribution:
         own = {name: refs_of(part) for name, part in one.own.items()}
         return cls(name=one.name, own=own, merge=describe(one.merge), decay=one.decay, names=one.names)
 

@@ -35,7 +35,7 @@ class Network(Content):
     """A text encoder's own config, so that it can be built again offline."""
 
     @classmethod
-    def describe(cls, model: Model, input_shape: tuple[int, ...] | None, outputs: int) -> "Network":
+    def describe(cls, model: Model, input_shape: tuple[int, ...] | None, outputs: int) -> Network:
         fields: dict[str, Any] = {
             "options": model.options,
             "input_shape": input_shape,

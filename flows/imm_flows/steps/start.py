@@ -25,7 +25,7 @@ class File(Content):
     path: Path
 
     @classmethod
-    def at(cls, path: Path) -> "File":
+    def at(cls, path: Path) -> File:
         """A file, a folder of files, or an index with the shards beside it."""
         try:
             folder = path.parent if path.is_file() and path.name.endswith(".index.json") else path

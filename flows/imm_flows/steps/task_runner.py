@@ -84,7 +84,7 @@ class StoredState(BaseModel):
     tasks: int = 0
 
     @classmethod
-    def of(cls, state: State) -> "StoredState":
+    def of(cls, state: State) -> StoredState:
         return cls(
             weights=refs_of(state.weights),
             head=() if state.head is None else refs_of(state.head),

@@ -67,7 +67,7 @@ class Store:
         self._downloads = tempfile.TemporaryDirectory(prefix="imm-")
         self._open = ExitStack()
 
-    def __enter__(self) -> "Store":
+    def __enter__(self) -> Store:
         self._open.enter_context(own_settings())
         return self
 

@@ -29,7 +29,7 @@ class Survey:
     unreadable: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, store: Store) -> "Survey":
+    def of(cls, store: Store) -> Survey:
         everywhere = [experiment.experiment_id for experiment in store.experiments(ViewType.ALL)]
         steps = store.search(everywhere, f"tags.`{KEY_TAG}` != ''", view=ViewType.ALL)
         survey = cls(store, {run.info.run_id: run for run in steps if RECLAIMED_TAG not in run.data.tags})

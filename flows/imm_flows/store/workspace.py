@@ -21,7 +21,7 @@ class Workspace:
     home: Path
 
     @classmethod
-    def current(cls) -> "Workspace":
+    def current(cls) -> Workspace:
         return cls(Path(os.environ.get("IMM_HOME") or user_data_path("imm")).expanduser().resolve())
 
     @property

@@ -56,7 +56,7 @@ class RunWriter:
         self._metrics: list[Metric] = []
         self._started = self._flushed = time.monotonic()
 
-    def __enter__(self) -> "RunWriter":
+    def __enter__(self) -> RunWriter:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -65,7 +65,7 @@ def _parse_alpha(alpha: Any) -> Any:
         raise ValueError("to tune α on validation data, write `tune: [alpha]`")
     try:
         weights = tuple(map(float, _as_list(alpha)))
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise ValueError("expected equal, the last task's weight, or a weight for each task") from None
     return weights if isinstance(alpha, list | tuple) or len(weights) > 1 else weights[0]
 

@@ -108,7 +108,7 @@ def summary(frame: pd.DataFrame) -> pd.DataFrame:
     return table.loc[:, (table != "").any()]
 
 
-def _spread(values: "pd.Series[float]") -> str:
+def _spread(values: pd.Series[float]) -> str:
     if values.isna().all():
         return ""
     return f"{100 * values.mean():.2f}" + (f" ± {100 * values.std():.2f}" if len(values) > 1 else "")

@@ -83,7 +83,7 @@ class Result(Pointer):
         shown = {**named, "merge.alpha": alpha, "tasks": len(self.test), **settings}
         return {name: value for name, value in shown.items() if value not in ("", None)}
 
-    def named(self) -> "Result":
+    def named(self) -> Result:
         seed = "" if self.seed is None else f" · seed {self.seed}"
         alpha = "/".join(f"{weight:.3g}" for weight in self.alpha) if self.source and self.rule else ""
         variant = f"{self.variant}, α={alpha}" if alpha else self.variant

@@ -54,7 +54,7 @@ def test_measured_folders_merge_by_their_fisher_until_one_changes():
     assert "by cov" in run("merge first second --out cov")
     run("merge first second --method mode --out mode")
     fishers = [imm.Posterior.load(f"{folder}/imm.statistics").fisher for folder in ("first", "second")]
-    wanted = imm.merge(list(map(imm.Posterior, states, fishers)), "mode").mean[name]
+    wanted = imm.merge(list(map(imm.Posterior, states, fishers, strict=True)), "mode").mean[name]
     torch.testing.assert_close(Classifier.from_pretrained("mode").state_dict()[name], wanted)
     bert("second")
     with pytest.raises(imm.ImmError, match="changed since it was measured"):
