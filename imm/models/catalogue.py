@@ -69,7 +69,10 @@ def build_model(
     if source == "timm":
         import timm
 
-        factory = partial(timm.create_model, bare, pretrained=pretrained)
+        factory, own = partial(timm.create_model, bare, pretrained=pretrained), timm.get_pretrained_cfg(bare)
+        # A transformer is built for one size of image, and timm resamples its position embeddings to another.
+        if own and own.fixed_input_size and input_shape and tuple(input_shape[1:]) != tuple(own.input_size[1:]):
+            factory = partial(factory, img_size=tuple(input_shape[1:]))
     elif source == "torchvision":
         import torchvision
 

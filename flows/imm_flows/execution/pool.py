@@ -21,7 +21,7 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 from imm.errors import ImmError
 from imm.hardware import Precision
 from imm_flows.display import progress_bar
-from imm_flows.execution.dispatcher import Dispatcher, Item, native_precision
+from imm_flows.execution.dispatcher import Dispatcher, native_precision
 from imm_flows.execution.job import Found, Job, Runnable
 from imm_flows.execution.worker import find_or_compute, start_local_worker
 from imm_flows.servers.process import HOST
@@ -59,7 +59,7 @@ class PoolRunner(Dispatcher):
                 self._futures[job.key] = self._workers.submit(self._task(job.step.kind, find_or_compute), given)
             return self._futures[job.key]
 
-    def each(self, strands: Sequence[Callable[[], Item]]) -> list[Item]:
+    def each[Item](self, strands: Sequence[Callable[[], Item]]) -> list[Item]:
         threads = ThreadPoolExecutor(MOST_STRANDS)
         try:
             futures = [threads.submit(copy_context().run, strand) for strand in strands]

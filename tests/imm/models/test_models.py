@@ -61,3 +61,7 @@ def test_bad_names_and_options(name, options, message):
 def test_a_layer_too_large_for_any_memory_is_refused_from_its_shape():
     with pytest.raises(ImmError, match=r"take at least 16000\.0 GB"), within_memory():
         mlp([1], 2, [2_000_000, 2_000_000])
+
+
+def test_a_timm_transformer_is_built_for_the_images_that_it_gets():
+    assert build_model("vit_tiny_patch16_224", (3, 32, 48), 2, {"depth": 1})(torch.zeros(1, 3, 32, 48)).ndim == 2
