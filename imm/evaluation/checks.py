@@ -21,13 +21,14 @@ class Check:
     passed: bool
     champion: float | None = None
     advice: str = ""
-    """The cause and what to do, if it failed."""
+    """The cause and what to do, if it failed, or why it passed below its bound."""
     held: bool = False
     """Whether it asks the user a question, which a batch can wait for."""
 
     def __str__(self) -> str:
         against = "" if self.champion is None else f", champion {100 * self.champion:.1f}%"
-        advice = "" if self.passed or not self.advice else f". {self.advice}"
+        is_excused = self.passed and self.champion is not None and self.value < self.bound
+        advice = f". {self.advice}" if self.advice and (is_excused or not self.passed) else ""
         return f"{self.name}: {100 * self.value:.1f}% (bound {100 * self.bound:.1f}%{against}){advice}"
 
 

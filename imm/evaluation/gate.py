@@ -9,7 +9,14 @@ from torch import Tensor
 
 from imm.evaluation.bounds import Gate
 from imm.evaluation.checks import Answers, Check, ClassRecord, listed
-from imm.evaluation.labels import LEAST_EXAMPLES, STANDARD_ERRORS, check_classes_agree, check_ruled_out, has_dropped
+from imm.evaluation.labels import (
+    LEAST_EXAMPLES,
+    STANDARD_ERRORS,
+    SURE,
+    check_classes_agree,
+    check_ruled_out,
+    has_dropped,
+)
 
 # With this many examples of a class in the batch, what is measured on them outranks the estimate.
 ENOUGH_TO_MEASURE = 20
@@ -87,14 +94,18 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
     vouched = measured if holdout and _champion_is_wrong(holdout, evidence.records) else set()
     even = even[even.labels.new_tensor([name not in vouched for name in even.classes]).bool()[even.labels]]
     served, batch = replace(even, logits=even.logits + evidence.prior), batch[batch.champion.labels < batch.known]
-    steady = True
+    steady = evidence.new_inputs or not evidence.has_moved_far
     # The champion cannot speak for inputs that differ in a column that it never saw vary.
     if len(served.labels) and not (evidence.new_inputs and evidence.has_moved_far):
-        checks += check_classes_agree(served, even, evidence.records)
-        # Inputs that have moved far are evidence already, so a smaller drop is enough.
-        dropped = has_dropped(gate, served, evidence.records, 1 if evidence.has_moved_far else STANDARD_ERRORS)
+        checks += (agreement := list(check_classes_agree(served, even, evidence.records)))
+        may_be_drift = all(check.passed for check in agreement) or evidence.has_moved_far
+        # Inputs that have moved far are evidence already, so the drop need not be beyond chance.
+        dropped = has_dropped(gate, served, evidence.records, 0 if evidence.has_moved_far else SURE)
         for check in (dropped, check_ruled_out(gate, even, evidence.records)):
-            checks.append(check if check.passed else _explained(check, batch, evidence.has_moved_far))
+            if check.passed:
+                checks.append(check)
+            elif may_be_drift:
+                checks.append(_explained(check, batch, evidence.has_moved_far))
             steady &= check.passed
     checks += _check_measured(gate, batch, "batch")
     measured |= set(_tallied(served, ENOUGH_TO_MEASURE)) if steady else set()
@@ -137,7 +148,7 @@ def _explained(drop: Check, batch: Comparison, has_moved_far: bool) -> Check:
     elif not _is_better(batch.gains, 1) or batch.gains.mean() < LEAST_RECOVERY * (drop.champion - drop.value):
         cause = "Learning the batch hardly helps, so its labels or inputs look noisy. Check them"
     else:
-        return replace(drop, name=f"{drop.name}, whose drift the candidate follows", passed=True)
+        return replace(drop, passed=True, advice="Excused as drift, since learning the batch wins much of it back")
     return replace(drop, advice=f"{cause}, above all for {drop.advice}" if drop.advice else cause)
 
 

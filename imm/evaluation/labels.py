@@ -13,6 +13,8 @@ from imm.evaluation.checks import Answers, Check, ClassRecord, listed
 # A check fails by chance for about one clean batch in 500.
 STANDARD_ERRORS = 2.9
 FALSE_ALARMS = 0.004
+# For a test that is made on many pairs, or against a record that would then shut out every later batch as well.
+SURE = 3.5
 LEAST_EXAMPLES = 5
 # What a calibrated model is taken to do until its records say more.
 _CALIBRATED = ClassRecord(accuracy=0, examples=100, ruled_out=0.01)
@@ -46,43 +48,68 @@ def _signal(gate: Gate, candidate: Answers, known: int) -> Iterator[Check]:
 def check_classes_agree(champion: Answers, even: Answers, records: Mapping[str, ClassRecord]) -> Iterator[Check]:
     """Fails for each known class whose labels the champion picks, or finds possible, under half as often as usual.
 
-    `even` are the same answers with all classes equally likely.
+    It also fails for two classes that the champion orders the wrong way round. `even` are the same answers with all
+    classes equally likely.
     """
-    tallies, contradicted = champion.tallies(), []
+    tallies, contradicted = champion.tallies(), _reversed_pairs(champion)
     possible, usually_possible = 1 - even.ruled_out, _usually_possible(even, records)
+    steadied = _steadied({name: records[name] for name in tallies})
 
     def is_halved(count: int, total: int, usual: ClassRecord) -> bool:
         is_few = count / total < usual.accuracy / 2
         return is_few and _chance_of_so_few(count, total, usual) <= FALSE_ALARMS / len(tallies)
 
     for name, (right, total) in tallies.items():
-        own, usual = champion.classes.index(name), records[name]
+        own, usual = champion.classes.index(name), steadied[name]
         # A class that is often ruled out has a record that says so, and the others share the usual rate.
         allowed = ClassRecord(min(usually_possible.accuracy, 1 - usual.ruled_out), _CALIBRATED.examples)
-        if not (is_halved(right, total, usual) or is_halved(int(possible[even.labels == own].sum()), total, allowed)):
-            continue
-        guesses = champion.logits[champion.labels == own].argmax(1)
-        rival = int(guesses[guesses != own].mode().values)
-        if not _still_ranks(champion, own, rival):
-            contradicted.append(f"'{name}' as '{champion.classes[rival]}'")
+        if is_halved(right, total, usual) or is_halved(int(possible[even.labels == own].sum()), total, allowed):
+            guesses = champion.logits[champion.labels == own].argmax(1)
+            rival = int(guesses[guesses != own].mode().values)
+            in_order, _ = _ordering(champion, own, rival)
+            # If the two are still ordered rightly, only the champion's threshold between them is off.
+            if not ((champion.labels == rival).sum() >= 20 and in_order > 0.65):
+                contradicted.setdefault(own, rival)
     if tallies:
-        advice = f"The champion takes {listed(contradicted)}. Check these labels, and the inputs' units"
+        pairs = [f"'{champion.classes[own]}' as '{champion.classes[to]}'" for own, to in sorted(contradicted.items())]
+        advice = f"The champion takes {listed(pairs)}. Check these labels, and the inputs' units"
         agreeing = 1 - len(contradicted) / len(tallies)
         yield Check("known classes that agree with the champion", agreeing, 1, not contradicted, advice=advice)
 
 
+def _reversed_pairs(champion: Answers) -> dict[int, int]:
+    """Each class whose examples look more like another's than that class's own examples do, with that other."""
+    present, places = champion.labels.unique(return_inverse=True)
+    members = torch.nn.functional.one_hot(places).float()
+    means = members.T @ champion.logits[:, present] / members.sum(0)[:, None]
+    leads = means.diagonal()[:, None] - means
+    margins, rivals = (leads + leads.T).min(1)
+    pairs = zip(present[margins < 0].tolist(), present[rivals[margins < 0]].tolist(), strict=True)
+    return {own: rival for own, rival in pairs if _ordering(champion, own, rival)[1] < -SURE}
+
+
+def _steadied(records: Mapping[str, ClassRecord]) -> dict[str, ClassRecord]:
+    """Each record with two more examples at the accuracy of all, since a few examples can flatter their class."""
+    evidence = sum(one.examples for one in records.values())
+    overall = (sum(one.accuracy * one.examples for one in records.values()) + 1) / (evidence + 2)
+    return {
+        name: one._replace(
+            accuracy=(one.accuracy * one.examples + 2 * overall) / (one.examples + 2), examples=one.examples + 2
+        )
+        for name, one in records.items()
+    }
+
+
 def has_dropped(
-    gate: Gate, champion: Answers, records: Mapping[str, ClassRecord], standard_errors: float = STANDARD_ERRORS
+    gate: Gate, champion: Answers, records: Mapping[str, ClassRecord], standard_errors: float = SURE
 ) -> Check:
     """Fails if the champion does clearly worse on the batch than it usually does on those classes."""
     tallies = champion.tallies()
     total, accuracy = len(champion.labels), float(champion.right.mean())
-    evidence = sum(records[name].examples for name in tallies)
-    overall = (sum(records[name].accuracy * records[name].examples for name in tallies) + 1) / (evidence + 2)
+    steadied = _steadied({name: records[name] for name in tallies})
     usual = variance = 0.0
     for name, (_, count) in tallies.items():
-        record = records[name]
-        expected = (record.accuracy * record.examples + 2 * overall) / (record.examples + 2)
+        record, expected = records[name], steadied[name].accuracy
         usual += count * expected / total
         # Both this batch and the record are samples.
         spread = max(expected * (1 - expected), accuracy * (1 - accuracy))
@@ -148,8 +175,9 @@ def _chance_of_so_few(right: int, total: int, usual: ClassRecord) -> float:
     return float((ways + log_beta(few + hits, total - few + misses) - prior).exp().sum())
 
 
-def _still_ranks(champion: Answers, own: int, rival: int) -> bool:
-    """Whether the champion still orders the two classes' examples rightly, so that only its threshold is off."""
+def _ordering(champion: Answers, own: int, rival: int) -> tuple[float, float]:
+    """The share of pairs from the two classes that the champion orders rightly, and its Mann-Whitney z-score."""
     lead = champion.logits[:, own] - champion.logits[:, rival]
     owns, rivals = lead[champion.labels == own], lead[champion.labels == rival]
-    return len(rivals) >= 20 and float((owns[:, None] > rivals).double().mean()) > 0.65
+    share = float(((owns[:, None] - rivals).sign().double().mean().nan_to_num() + 1) / 2)
+    return share, (share - 0.5) * math.sqrt(12 * len(owns) * len(rivals) / (len(owns) + len(rivals) + 1))

@@ -11,7 +11,7 @@ from imm.evaluation.bounds import Gate
 from imm.evaluation.checks import Answers, ClassRecord
 from imm.evaluation.estimate import Simulation
 from imm.evaluation.gate import Comparison, Estimate, Evidence, check_against_champion
-from imm.evaluation.labels import _chance_of_so_few, check_ruled_out, check_signal, has_dropped
+from imm.evaluation.labels import _chance_of_so_few, check_classes_agree, check_ruled_out, check_signal, has_dropped
 from imm.statistics.moments import Moments
 from tests.imm.evaluation.samples import gaussians, narrow_features  # noqa: F401
 
@@ -37,7 +37,8 @@ def test_the_tail_is_the_beta_binomials():
 def test_a_drop_allows_for_the_noise_of_the_batch_and_of_the_record():
     # The usual accuracy is 0.89998, and the variance (0.16 + 0.09002 * 100 / 198) / 200.
     check = has_dropped(Gate(), answers(80), RECORDS)
-    assert check.bound == pytest.approx(0.89998 - 2.9 * (0.20546 / 200) ** 0.5, abs=1e-4) and not check.passed
+    assert check.bound == pytest.approx(0.89998 - 3.5 * (0.20546 / 200) ** 0.5, abs=1e-4) and check.passed
+    assert not has_dropped(Gate(), answers(75), RECORDS).passed
     assert has_dropped(Gate(), answers(8, 10), RECORDS).passed
 
 
@@ -61,6 +62,19 @@ def test_a_weak_champion_notices_a_swap_by_the_labels_that_it_rules_out():
     doubtful, certain = answers(1, 6, lead=0.1), answers(1, 6, lead=9.0)
     assert "The champion takes" not in objections(doubtful, doubtful, records=weak)
     assert "takes 'a' as 'b', 'b' as 'a'" in objections(certain, certain, records=weak)
+
+
+def test_two_classes_that_are_ordered_the_wrong_way_round_are_swapped():
+    """The champion always prefers a third class, so neither its accuracy nor what it rules out shows the swap."""
+
+    def found(lead):
+        pair = answers(40, 40, lead)
+        hidden = Answers("abc", torch.nn.functional.pad(pair.logits, (0, 1), value=0.5), pair.labels)
+        records = dict.fromkeys("abc", ClassRecord(0.02, 50))
+        return next(check_classes_agree(hidden, hidden, records))
+
+    assert found(0.2).passed and found(0.0).passed
+    assert "takes 'a' as 'b', 'b' as 'a'" in str(found(-0.2))
 
 
 def test_inputs_that_moved_far_need_only_a_small_drop():
