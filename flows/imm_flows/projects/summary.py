@@ -7,7 +7,7 @@ from imm_flows.projects.observation import Observation, Tally, counted, percent
 
 HISTORY_COLUMNS = ["update", "batch", "verdict", "examples", "new classes", "accuracy before", "calibration error"]
 HISTORY_COLUMNS += ["drift", "accuracy after", "note"]
-WEAKEST_COLUMNS = ["weakest classes", "accuracy after", "accuracy before", "update"]
+WEAKEST_COLUMNS = ["weakest classes", "accuracy now", "right in its last batch, before learning it", "update"]
 LATEST_UPDATES, WEAKEST_CLASSES, MOST_NAMED = 20, 5, 8
 
 

@@ -108,7 +108,7 @@ def explanations(frame: pd.DataFrame, analyses: Analyses, reasons: Mapping[str, 
     )
     others = omitted(
         (name for name in learners if name not in {*overlaps, *planes}),
-        f"this is drawn only for the first {MOST_LEARNERS} learners that the study's merges apply to",
+        f"this is drawn only for learners that the study's merges apply to, and for at most {MOST_LEARNERS} of those",
     )
     yield Chapter(
         "The loss between tasks",
