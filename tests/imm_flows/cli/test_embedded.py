@@ -58,6 +58,7 @@ def test_killed_in_task_two_then_finished_then_cached(
         assert stored_result(store, run_id).weights[0].digest == disturbed
 
 
+@pytest.mark.slow
 def test_four_commands_at_once_on_a_new_workspace_compute_each_step_once(write_study, tmp_path, monkeypatch):
     monkeypatch.setenv("IMM_HOME", str(tmp_path / "new"))
     commands = [Command(["run", study], warm=True) for study in [write_study()] * 4]

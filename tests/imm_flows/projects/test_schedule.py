@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+import pytest
 import requests
 from ruamel.yaml import YAML
 
@@ -17,6 +18,7 @@ from imm_flows.store.store import Store
 DEPLOYMENTS = Path(__file__).parents[3] / "prefect.yaml"
 
 
+@pytest.mark.slow
 def test_a_scheduled_run_absorbs_a_batch_and_the_champion_serves_it(
     pipeline, prefect_url, write_project, write_table, tmp_path, monkeypatch
 ):

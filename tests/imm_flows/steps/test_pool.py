@@ -53,6 +53,7 @@ def serial_digests(study, tmp_path, monkeypatch):
     return digests(run_study(study))
 
 
+@pytest.mark.slow
 def test_local_processes_end_with_a_killed_command_and_then_equal_the_serial_run(
     pipeline, write_study, one_thread, tmp_path, monkeypatch
 ):
