@@ -1,4 +1,4 @@
-"""Ways around three cases in which torch's backward pass fails or is wrong."""
+"""Ways around four cases in which torch's backward pass fails or is wrong."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +51,25 @@ def differentiable_recurrence(model: nn.Module) -> Iterator[None]:
             torch.backends.cudnn.enabled = enabled
 
     with replaced_forward((layer for layer in model.modules() if isinstance(layer, nn.RNNBase)), forward):
+        yield
+
+
+@contextmanager
+def safe_narrow_strides(model: nn.Module) -> Iterator[None]:
+    """Run a strided 1 × 1 convolution of few channels as a slice and a plain one.
+
+    With AVX2 and channels last, oneDNN's gradient of its weights writes outside its buffer.
+    """
+
+    def forward(layer: Any, inputs: Tensor) -> Tensor:
+        sliced = inputs[..., :: layer.stride[0], :: layer.stride[1]]
+        return nn.functional.conv2d(sliced, layer.weight, layer.bias, groups=layer.groups)
+
+    def is_affected(layer: Any) -> bool:
+        is_plain = type(layer).forward is nn.Conv2d.forward and (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
+        return is_plain and max(layer.stride) > 1 and layer.in_channels < 8
+
+    with replaced_forward(filter(is_affected, model.modules()), forward):
         yield
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from imm.data.examples import Examples
 from imm.errors import ImmError
 from imm.hardware import device_of, fast_products, keep_freed_memory, pick_precision
-from imm.models.gradients import differentiable_recurrence, guard_batch_of_one
+from imm.models.gradients import differentiable_recurrence, guard_batch_of_one, safe_narrow_strides
 from imm.models.small_maps import fast_small_maps
 from imm.seeds import derive_seed, seeded
 from imm.training.descent import Penalty, descent, make_optimizer, scheduled
@@ -70,6 +70,7 @@ def train(
         scheduled(optimizer, settings, steps) as scheduler,
         training_mode(model, settings, evaluation_mode) as needs_pairs,
         differentiable_recurrence(model),
+        safe_narrow_strides(model),
         channels_last(model, optimizer, rehearse),
         fast_dropout(model),
         fast_small_maps(model),

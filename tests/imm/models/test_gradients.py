@@ -65,3 +65,11 @@ def test_a_recurrent_layer_is_never_differentiated_in_evaluation_mode_under_cudn
     imm.estimate_fisher(model, examples.batches(4))
     assert seen == {(True, True), (False, False)}
     assert torch.backends.cudnn.enabled
+
+
+def test_a_narrow_strided_convolution_gives_the_same_outputs_as_a_slice():
+    layer, inputs = torch.nn.Conv2d(3, 16, 1, (2, 3)), torch.randn(4, 3, 9, 10)
+    with safe_narrow_strides(layer):
+        assert "forward" in vars(layer)
+        sliced = layer(inputs)
+    torch.testing.assert_close(sliced, layer(inputs))
