@@ -7,6 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 import imm
+from imm.models.gradients import safe_narrow_strides
 
 
 class Tokens(nn.Module):
