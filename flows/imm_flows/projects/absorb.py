@@ -56,7 +56,8 @@ class Absorption:
                 _check_starting_classes(read.examined)
         except ImmError as error:
             return Decision("bad", str(error))
-        twins = [one for one in self.ledger.lineage if np.isin(read.repeats, earlier.get(one.examples, ())).any()]
+        searched = self.ledger.lineage if len(read.repeats) else []
+        twins = [one for one in searched if np.isin(read.repeats, earlier.get(one.examples, ())).any()]
         repeats_from = twins[-1].number if twins else None
         if read.examined is None:
             twin, observed = twins[0], self._observed(read)

@@ -163,7 +163,7 @@ class Ledger:
 
     def dropped_since(self, entry: Entry) -> set[str]:
         """The classes of an absorbed batch that later re-merges dropped, by their last names."""
-        seen = self.observation(entry) if any(one.drops for one in self.ancestry) else None
+        seen = self.observation(entry)
         classes, dropped = {*seen.new_classes, *seen.known_classes} if seen else set(), set()
         for later in (one for one in reversed(self.ancestry) if one.number > entry.number):
             dropped |= classes & set(later.drops)
