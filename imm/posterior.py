@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -21,6 +21,7 @@ from imm.errors import ImmError
 FORMAT_VERSION = 2
 GROUPS = ("mean", "fisher", "covariances", "moments", "variance", "readout")
 _INFER = ("<the last layer>",)
+_SMALL = 2**16
 
 
 class _OpenFile:
@@ -33,13 +34,19 @@ class _OpenFile:
         except (OSError, SafetensorError) as error:
             raise ImmError(f"Cannot read {path} as a posterior: {error}") from error
 
-    def read(self, key: str) -> Tensor:
-        # A mapping of its own gives the memory back with the tensor, so a merge holds one at a time.
-        with suppress(FileNotFoundError), safe_open(self._path, "pt") as file:
+    @property
+    def identity(self) -> str:
+        return f"{self._path}:{self._opened.st_ino}:{self._opened.st_mtime_ns}"
+
+    def read(self, key: str, shape: Size) -> Tensor:
+        # A mapping of its own gives a large tensor's memory back with it, so a merge holds one at a time.
+        with suppress(FileNotFoundError), ExitStack() as opened:
+            own = opened.enter_context(safe_open(self._path, "pt")) if shape.numel() > _SMALL else None
             if samestat(now := self._path.stat(), self._opened):
                 if now.st_mtime_ns != self._opened.st_mtime_ns:
                     raise ImmError(f"{self._path} was written over while it was open. Load it again.")
-                return cast(Tensor, file.get_tensor(key))
+                if own:
+                    return cast(Tensor, own.get_tensor(key))
         return cast(Tensor, self.tensors.get_tensor(key).clone())
 
 
@@ -57,13 +64,18 @@ class Tensors(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         item = self._items[name]
-        return item if isinstance(item, Tensor) else item.file.read(item.key)
+        return item if isinstance(item, Tensor) else item.file.read(item.key, item.shape)
 
     def __or__(self, other: "Tensors") -> "Tensors":
         return Tensors(self._items | other._items)
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Tensor]]]:
         return Tensors, (dict(self),)
+
+    def identities(self) -> dict[str, Tensor | str]:
+        """What tells these tensors from others without reading a file: each tensor, or where it is stored."""
+        items = self._items.items()
+        return {name: one if isinstance(one, Tensor) else f"{one.file.identity}:{one.key}" for name, one in items}
 
     def shape(self, name: str) -> Size:
         return self._items[name].shape

@@ -1,6 +1,7 @@
 """Passes over examples without gradients, which may batch them in whatever way is quickest."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 import torch
@@ -12,6 +13,8 @@ from imm.data.stores import Inputs
 
 _VALUES_IN_BATCH = 2**20
 _TOKENS_IN_BATCH = 2**12
+# On a CPU, one more call of an encoder costs about as much as this many tokens.
+_MOST_PADDING = 64
 
 
 def batch_size_for(examples: Examples) -> int:
@@ -35,8 +38,22 @@ def in_order[T](
     if lengths is None:
         yield from ((function(inputs), labels) for inputs, labels in examples.batches(batch_size, device=device))
         return
+    is_cpu = torch.device(device).type == "cpu"
     for window in torch.arange(len(examples)).split(batch_size * BATCHES_IN_WINDOW):
-        order = lengths[examples.rows[window]].argsort(stable=True)
-        results = [function(inputs) for inputs, _ in examples.select(window[order]).batches(batch_size, device=device)]
+        ordered, order = lengths[examples.rows[window]].sort(stable=True)
+        sizes = _batch_sizes(ordered.tolist(), batch_size, _MOST_PADDING if is_cpu else math.inf)
+        batches = (next(examples.select(rows).batches(len(rows), device=device)) for rows in window[order].split(sizes))
+        results = [function(inputs) for inputs, _ in batches]
         joined = tree_map(lambda *parts: torch.cat(parts), *results)
         yield tree_map(itemgetter(order.argsort()), joined), examples.labels[window].to(device)
+
+
+def _batch_sizes(lengths: Sequence[int], most: int, most_padding: float) -> list[int]:
+    """Cut texts of rising length into batches of at most so many texts and tokens of padding."""
+    sizes, tokens = [0], 0
+    for length in lengths:
+        if sizes[-1] == most or sizes[-1] * length - tokens > most_padding:
+            sizes, tokens = [*sizes, 0], 0
+        sizes[-1] += 1
+        tokens += length
+    return sizes

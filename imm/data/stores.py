@@ -38,7 +38,7 @@ def join_inputs(join: Callable[[list[Any]], Tensor], pieces: list[Any]) -> Input
     return join(pieces)
 
 
-def sha256(*parts: str | Inputs) -> str:
+def sha256(*parts: str | Tensor | Mapping[str, str | Tensor]) -> str:
     """A digest of texts and tensors, their types and shapes included."""
     digest = hashlib.sha256()
     for part in parts:

@@ -58,6 +58,9 @@ class Answers:
         """With only the first outputs competing."""
         return Answers(self.classes, self.logits[:, :outputs], self.labels)
 
+    def plus(self, log_prior: Tensor) -> "Answers":
+        return Answers(self.classes, self.logits + log_prior, self.labels)
+
     @property
     def right(self) -> Tensor:
         return (self.logits.argmax(1) == self.labels).double()

@@ -93,31 +93,38 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
     measured = set(_tallied(holdout.champion, 1)) if holdout else set()
     vouched = measured if holdout and _champion_is_wrong(holdout, evidence.records) else set()
     even = even[even.labels.new_tensor([name not in vouched for name in even.classes]).bool()[even.labels]]
-    served, batch = replace(even, logits=even.logits + evidence.prior), batch[batch.champion.labels < batch.known]
-    steady = evidence.new_inputs or not evidence.has_moved_far
-    # The champion cannot speak for inputs that differ in a column that it never saw vary.
-    if len(served.labels) and not (evidence.new_inputs and evidence.has_moved_far):
-        checks += (agreement := list(check_classes_agree(served, even, evidence.records)))
-        may_be_drift = all(check.passed for check in agreement) or evidence.has_moved_far
-        # Inputs that have moved far are evidence already, so the drop need not be beyond chance.
-        dropped = has_dropped(gate, served, evidence.records, 0 if evidence.has_moved_far else SURE)
-        for check in (dropped, check_ruled_out(gate, even, evidence.records)):
-            if check.passed:
-                checks.append(check)
-            elif may_be_drift:
-                checks.append(_explained(check, batch, evidence.has_moved_far))
-            steady &= check.passed
-    checks += _check_measured(gate, batch, "batch")
-    measured |= set(_tallied(served, ENOUGH_TO_MEASURE)) if steady else set()
+    batch = batch[batch.champion.labels < batch.known]
+    found, is_steady = _check_champion_on_batch(gate, evidence, even, batch)
+    checks += [*found, *_check_measured(gate, batch, "batch", evidence.prior)]
     estimates = evidence.estimates
-    if steady and evidence.carry_error is not None:
-        estimates = _corrected(estimates, _tallied(served, LEAST_EXAMPLES), batch)
+    if is_steady:
+        measured |= set(_tallied(even, ENOUGH_TO_MEASURE))
+        if evidence.carry_error is not None:
+            estimates = _corrected(estimates, _tallied(even, LEAST_EXAMPLES), batch)
     checks += _check_estimated(gate, {name: one for name, one in estimates.items() if name not in measured})
     if holdout:
-        checks += _check_measured(gate, holdout, "holdout")
+        checks += _check_measured(gate, holdout, "holdout", evidence.prior)
         before, after = (_balanced(one) for one in (holdout.champion, holdout.candidate))
         checks.append(_no_worse("earlier classes among all (holdout)", after, before, gate.max_crowding))
     return checks
+
+
+def _check_champion_on_batch(
+    gate: Gate, evidence: Evidence, even: Answers, batch: Comparison
+) -> tuple[list[Check], bool]:
+    """The checks of whether the champion does as usual on the batch, and whether the batch stands for earlier data."""
+    far = evidence.has_moved_far
+    # The champion cannot speak for inputs that differ in a column that it never saw vary.
+    if not len(even.labels) or (evidence.new_inputs and far):
+        return [], evidence.new_inputs or not far
+    served = even.plus(evidence.prior)
+    checks = list(check_classes_agree(served, even, evidence.records))
+    may_be_drift = far or all(check.passed for check in checks)
+    # Inputs that have moved far are evidence already, so the drop need not be beyond chance.
+    dropped = has_dropped(gate, served, evidence.records, 0 if far else SURE)
+    drops = (dropped, check_ruled_out(gate, even, evidence.records))
+    checks += [one if one.passed else _explained(one, batch, far) for one in drops if one.passed or may_be_drift]
+    return checks, not far and all(one.passed for one in drops)
 
 
 def _tallied(answers: Answers, least: int) -> list[str]:
@@ -152,7 +159,7 @@ def _explained(drop: Check, batch: Comparison, has_moved_far: bool) -> Check:
     return replace(drop, advice=f"{cause}, above all for {drop.advice}" if drop.advice else cause)
 
 
-def _check_measured(gate: Gate, compared: Comparison, source: str) -> Iterator[Check]:
+def _check_measured(gate: Gate, compared: Comparison, source: str, prior: Tensor) -> Iterator[Check]:
     """Fails if the earlier classes as a whole, or any one of them, is clearly worse off."""
     labels, gains = compared.champion.labels, compared.gains
     if not len(labels):
@@ -161,7 +168,13 @@ def _check_measured(gate: Gate, compared: Comparison, source: str) -> Iterator[C
     def allowance(own: Tensor) -> float:
         return max(gate.max_forgetting, STANDARD_ERRORS * math.sqrt(own.count_nonzero()) / len(own))
 
-    rows = [row for row in labels.unique().tolist() if -gains[labels == row].mean() > allowance(gains[labels == row])]
+    # With equal priors a frequent class has many examples near its border, whose loss no user would see.
+    in_service = Comparison(compared.champion.plus(prior), compared.candidate.among(compared.known).plus(prior)).gains
+
+    def is_damaged(own: Tensor) -> bool:
+        return bool(-gains[own].mean() > allowance(gains[own]) and -in_service[own].mean() > gate.max_forgetting)
+
+    rows = [row for row in labels.unique().tolist() if is_damaged(labels == row)]
     # A champion that has fallen behind a drift over-predicts some classes, and setting that right costs them accuracy.
     rows = [] if source == "batch" and _is_better(gains) else rows
     before = float(compared.champion.right.mean())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from imm.models.features import Cosines, Features, Reading
+from imm.models.novelty import Novelty
 from imm.models.wrappers import eagerly
 from imm.posterior import Posterior
 
@@ -16,10 +17,12 @@ NEVER = -1e4
 
 
 class LinearHead(nn.Module):
-    """A linear function of the features, plus a share of the backbone's own logits."""
+    """A linear function of the features, `softened` if it has a knee, plus a share of the backbone's own logits."""
 
     rows: Tensor
     trust: Tensor
+    knee: Tensor | None
+    offset: Tensor | None
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -27,46 +30,21 @@ class LinearHead(nn.Module):
         # For each class, the backbone's output that stands for it, and what that output is multiplied by.
         self.register_buffer("rows", tensors["rows"])
         self.register_buffer("trust", tensors["trust"])
+        # The log priors are added after the softening. A head without a knee has them in its bias.
+        self.register_buffer("knee", tensors.get("knee"))
+        self.register_buffer("offset", tensors.get("offset"))
 
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             scores = nn.functional.linear(features.to(self.weight.dtype), self.weight, self.bias)
+            if self.knee is not None and self.offset is not None:
+                scores = softened(scores, self.knee) + self.offset
             return scores + self.trust * logits.index_select(1, self.rows)
 
 
-class Novelty(nn.Module):
-    """How unlike anything seen an input is. About 5% of ordinary inputs score above 1."""
-
-    weight: Tensor
-    bias: Tensor
-    means: Tensor
-    centre: Tensor
-    spread: Tensor
-    lengths: Tensor
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        for name in ("weight", "bias", "means", "centre", "spread"):
-            self.register_buffer(name, tensors[name])
-        self.register_buffer("lengths", squared_lengths(self.weight, self.means), persistent=False)
-
-    def forward(self, features: Tensor) -> Tensor:
-        scores = nn.functional.linear(features, self.weight, self.bias)
-        distances = (features.square().sum(1, keepdim=True) - 2 * features @ self.means.T) + self.means.square().sum(1)
-        return ((novelty_signs(scores / self.lengths, distances) - self.centre) / self.spread).amax(1)
-
-
-def squared_lengths(weight: Tensor, means: Tensor) -> Tensor:
-    """Of each class's mean from the classes' centre, as the discriminant with these rows measures distance."""
-    return (weight * (means - means.mean(0))).sum(1).clamp_min(1e-6)
-
-
-def novelty_signs(progress: Tensor, distances: Tensor) -> Tensor:
-    """A new class gets only part of the way to any known one, and a new kind of input is far from them all.
-
-    `progress` is each class's score over its `squared_lengths`: −½ at the classes' centre, and ½ at the class's mean.
-    """
-    return torch.stack([-progress.amax(1), distances.amin(1).clamp_min(0).sqrt()], 1)
+def softened(scores: Tensor, knee: Tensor | float) -> Tensor:
+    """Beyond the knee, scores grow only as a logarithm, since classes have heavier tails than Gaussians do."""
+    return knee * (scores / knee).asinh()
 
 
 class Classifier(nn.Module):

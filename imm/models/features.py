@@ -99,6 +99,13 @@ class Features(nn.Module):
 
     def forward(self, backbone: nn.Module, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The features, and the backbone's own logits."""
+        parts, logits = self.parts(backbone, inputs)
+        read = torch.cat(parts, 1) if parts else inputs
+        assert isinstance(read, Tensor)
+        return read if self.cosines is None else self.cosines(read), logits
+
+    def parts(self, backbone: nn.Module, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
+        """Each reading by itself, and the backbone's own logits."""
         given: dict[nn.Module, Tensor] = {}
         _call.inputs = given
         try:
@@ -111,6 +118,4 @@ class Features(nn.Module):
             if (layer := backbone.get_submodule(reading.layer)) not in given:
                 raise ImmError(f"The head reads {reading.layer}, which the model skipped this time. Set plain_head.")
             parts.append(reading.of(layer, given[layer], mask))
-        read = torch.cat(parts, 1) if parts else inputs
-        assert isinstance(read, Tensor)
-        return read if self.cosines is None else self.cosines(read), logits
+        return parts, logits

@@ -8,8 +8,9 @@ from torch import nn
 from imm.errors import ImmError
 from imm.hardware import device_of
 from imm.migration import with_readout
-from imm.models.classifier import Classifier, LinearHead, Novelty, features_in, part_of
+from imm.models.classifier import Classifier, LinearHead, features_in, part_of
 from imm.models.head import load_posterior
+from imm.models.novelty import Novelty
 from imm.models.quadratic import QuadraticHead
 from imm.posterior import Posterior
 

@@ -1,7 +1,8 @@
 """Choosing the head's few numbers on the current task: its ridge, its temperature and its trust in the network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from imm.methods.auto.sample import Reader, Sample
 from imm.methods.auto.temperature import Mixture
 from imm.methods.lesson import Lesson
 from imm.methods.method import Measurement
-from imm.models.classifier import NEVER, novelty_signs, squared_lengths
+from imm.models.classifier import NEVER, softened
+from imm.models.novelty import Misfit, signs, squared_distances
 from imm.posterior import Posterior
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.moments import Moments
@@ -26,6 +28,8 @@ class Calibration:
     """How much evidence there was when the ridge was last chosen."""
     spread: float = 0.0
     """See `Discriminant.left_out`."""
+    knee: float = 0.0
+    """Where the discriminant's scores are `softened`: at their deviation, or with 0 nowhere."""
     alone: float = 0.1
     """The weight of the discriminant's scores by themselves."""
     together: Mixture | None = None
@@ -33,9 +37,9 @@ class Calibration:
     trusted: bool = False
     """Whether the network's logits count."""
     novelty: tuple[tuple[float, ...], ...] = ()
-    """The centre and spread of each of `novelty_signs`."""
+    """The centre and spread of each of the novelty score's `signs`."""
     examples: float = 0.0
-    """How many examples `spread`, `alone` and `novelty` rest on."""
+    """How many examples `spread`, `knee`, `alone` and `novelty` rest on."""
 
     @classmethod
     def of(cls, posterior: Posterior) -> "Calibration":
@@ -49,6 +53,9 @@ class Calibration:
         if self.trusted and self.together:
             return self.together.weights[0], self.together.weights[1]
         return self.alone, 0.0
+
+    def soften(self, scores: Tensor) -> Tensor:
+        return softened(scores, self.knee).masked_fill(scores <= NEVER, NEVER) if self.knee else scores
 
 
 @dataclass(frozen=True)
@@ -71,14 +78,16 @@ class Calibrate(Measurement):
     def measure(self, lesson: Lesson, *inputs: Posterior) -> Posterior:
         weights, layout, summed, *earlier = inputs
         moments = Moments.of(summed).to(torch.device(lesson.device))
-        now = Calibration.of(earlier[0]) if earlier else Calibration(max(0.1, 3 * self._least_ridge(moments)))
+        now = Calibration.of(earlier[0]) if earlier else Calibration(first_ridge(moments))
         reader = Reader(lesson.model, layout, lesson.classes, lesson.examples, lesson.validation)
         whole = reader.sample(weights, moments.classes)
         unseen = not (self.moved and layout.details["readings"])
         sample = whole[fair_part(whole, moments, self.least_examples, unseen)]
         if len(sample):
             rivals = _rivals(lesson.softmaxes, lesson.classes, moments.classes).to(moments.counts.device)
-            now = self._calibrated(now, moments, sample, weights, rivals)
+            # A head that may be written into the network's own last layer has to stay linear.
+            is_linear = not layout.readout and len(layout.details["readings"]) == 1
+            now = self._calibrated(now, moments, sample, weights, rivals, is_linear)
         coverage = moments.counts[whole.labels.unique()].sum() / moments.counts.sum()
         served = Discriminant(moments, now.ridge, self.least_examples).served.tolist()
         knows_all = all(name in weights.classes for name, one in zip(moments.classes, served, strict=True) if one)
@@ -86,47 +95,43 @@ class Calibrate(Measurement):
         now = replace(now, trusted=trusted, together=now.together if trusted or not earlier else _together(earlier[0]))
         return Posterior({}, details=asdict(now))
 
-    def _least_ridge(self, moments: Moments) -> float:
-        """With less, the head would fit each example so closely that rounding spoils leaving it out."""
-        return min(max(1e-3, 0.01 * moments.width / float(moments.counts.sum())), 1.0)
-
     def _calibrated(
-        self, before: Calibration, moments: Moments, sample: Sample, weights: Posterior, rivals: Tensor
+        self, before: Calibration, moments: Moments, sample: Sample, weights: Posterior, rivals: Tensor, is_linear: bool
     ) -> Calibration:
-        log_prior, labels = log_prior_of(moments), sample.labels
+        log_prior, labels, evidence = log_prior_of(moments), sample.labels, float(moments.counts.sum())
 
+        @cache
         def left_out(ridge: float) -> tuple[Tensor, float]:
-            scores, spread = Discriminant(moments, ridge, self.least_examples).left_out(sample.features, labels)
-            return scores.masked_fill(~rivals, NEVER), spread
+            return Discriminant(moments, ridge, self.least_examples).left_out(sample.features, labels)
 
-        def loss(scores: Tensor) -> float:
+        @cache
+        def loss(ridge: float) -> float:
             """The Brier score. The log loss would follow a few confident mistakes to a larger, less accurate ridge."""
-            terms = scores[None]
-            chances = Mixture.unknown(scores).fitted(terms, log_prior, labels).logits(terms, log_prior).softmax(1)
+            terms = left_out(ridge)[0].masked_fill(~rivals, NEVER)[None]
+            chances = Mixture.unknown(terms).fitted(terms, log_prior, labels).logits(terms, log_prior).softmax(1)
             return float((chances - torch.nn.functional.one_hot(labels, chances.shape[1])).square().sum(1).mean())
 
-        now, (scores, spread), evidence = before, left_out(before.ridge), float(moments.counts.sum())
+        now = before
         # Once the inputs have shifted, this task no longer stands for the earlier ones.
         if len(sample) >= 50 and evidence >= self.growth * before.searched_at and not weights.details.get("shifted"):
-            ridge, least, lowest = before.ridge, loss(scores), self._least_ridge(moments)
-            for factor in (1 / 3, 3):
-                while lowest <= ridge * factor <= 30:
-                    if (tried := loss((found := left_out(ridge * factor))[0])) >= least:
-                        break
-                    ridge, least, (scores, spread) = ridge * factor, tried, found
-                if ridge != before.ridge:
-                    break
-            now = replace(now, ridge=ridge, searched_at=evidence)
+            now = replace(now, ridge=_descended(loss, before.ridge, _least_ridge(moments)), searched_at=evidence)
         # Another ridge gives scores on another scale, so what was learnt about the old scale hardly counts.
         examples = (self.memory if now.ridge == before.ridge else 0.05) * before.examples + len(sample)
         share = len(sample) / examples
+
+        def blended(old: float, new: float) -> float:
+            return old + share * (new - old)
+
+        (scores, spread), discriminant = left_out(now.ridge), Discriminant(moments, now.ridge, self.least_examples)
+        now = replace(now, spread=blended(before.spread, spread), examples=examples)
+        novelty = _novelty(sample, scores, discriminant, spread)
+        novelty = torch.tensor(before.novelty).lerp(novelty, share) if before.novelty else novelty
+        deviation = float(scores[:, discriminant.served].std(correction=0))
+        knee = 0.0 if is_linear else blended(before.knee or deviation, deviation)
+        now = replace(now, novelty=tuple(map(tuple, novelty.tolist())), knee=knee)
+        scores = now.soften(scores.masked_fill(~rivals, NEVER))
         (fitted,) = Mixture.unknown(scores).fitted(scores[None], log_prior, labels).weights
-        alone = before.alone ** (1 - share) * fitted**share
-        novelty = _novelty(sample, scores, Discriminant(moments, now.ridge, self.least_examples))
-        if before.novelty:
-            novelty = torch.tensor(before.novelty).lerp(novelty, share)
-        spread = before.spread + share * (spread - before.spread)
-        now = replace(now, alone=alone, spread=spread, novelty=tuple(map(tuple, novelty.tolist())), examples=examples)
+        now = replace(now, alone=(alone := before.alone ** (1 - share) * fitted**share))
         if weights.details.get("trains") != "head":
             return replace(now, trusted=False)
         fair = sample.held_out | (not self.moved)
@@ -138,6 +143,26 @@ class Calibrate(Measurement):
         right = [one.logits(terms, log_prior).argmax(1) == labels for one in (together, Mixture.starting_from(alone))]
         leads = bool(right[0].sum() - right[1].sum() > self.least_lead * len(labels))
         return replace(now, together=together, trusted=leads or not weights.details.get("shifted"))
+
+
+def first_ridge(moments: Moments) -> float:
+    return max(0.1, 3 * _least_ridge(moments))
+
+
+def _least_ridge(moments: Moments) -> float:
+    """With less, the head would fit each example so closely that rounding spoils leaving it out."""
+    return min(max(1e-3, 0.01 * moments.width / float(moments.counts.sum())), 1.0)
+
+
+def _descended(loss: Callable[[float], float], start: float, lowest: float) -> float:
+    """Step down by threes while the loss falls, or else up."""
+    ridge = start
+    for factor in (1 / 3, 3):
+        while lowest <= ridge * factor <= 30 and loss(ridge) > loss(ridge * factor):
+            ridge *= factor
+        if ridge != start:
+            break
+    return ridge
 
 
 def _together(earlier: Posterior) -> Mixture | None:
@@ -172,16 +197,16 @@ def _rivals(softmaxes: Softmaxes, outputs: Sequence[str], classes: Sequence[str]
     return torch.tensor([not own or name in own for name in classes])
 
 
-def _novelty(sample: Sample, scores: Tensor, discriminant: Discriminant) -> Tensor:
-    """Each sign's centre, and a spread that puts 5% of the examples above 1."""
+def _novelty(sample: Sample, scores: Tensor, discriminant: Discriminant, spread: float) -> Tensor:
+    """Each sign's centre, and a unit that puts 5% of the examples above 1."""
     moments, served = discriminant.moments, discriminant.served
-    lengths = squared_lengths(discriminant.rows(0)[0][served], moments.means[served])
-    distances = torch.cdist(sample.features, moments.means).square()
+    misfit = Misfit(*(one[served] for one in (*discriminant.rows(spread), moments.means)))
     # An example is closer to a mean that it is a part of than a new one would be.
     own = torch.nn.functional.one_hot(sample.labels, len(moments.classes))
-    distances = distances * (moments.counts / (moments.counts - own).clamp_min(1e-3)).square()
-    signs = novelty_signs(scores[:, served] / lengths, distances.masked_fill(scores <= NEVER, torch.inf)).cpu()
-    centre = signs.mean(0)
+    inflation = (moments.counts / (moments.counts - own).clamp_min(1e-3)).square()
+    distances = squared_distances(sample.features, moments.means) * inflation
+    found = signs(misfit(scores[:, served]), distances[:, served]).cpu()
+    centre = found.mean(0)
     # The distance says less about new classes, so it counts only when it is extreme.
-    spread = torch.tensor([1.0, 2.0]) * signs.std(0, correction=0) + 1e-3 * centre.abs() + 1e-6
-    return torch.stack([centre, spread * ((signs - centre) / spread).amax(1).quantile(0.95).clamp_min(0.5)])
+    unit = torch.tensor([1.0, 2.0]) * found.std(0, correction=0) + 1e-3 * centre.abs() + 1e-6
+    return torch.stack([centre, unit * ((found - centre) / unit).amax(1).quantile(0.95).clamp_min(0.5)])

@@ -34,9 +34,10 @@ class SetHead(Derivation):
         discriminant = Discriminant(moments, calibration.ridge, self.least_examples)
         served, (weight, bias) = discriminant.served, discriminant.rows(calibration.spread)
         own, trust = self.weights(calibration)
+        offset = self.offset(moments).masked_fill(~served, NEVER)
         head = {
             "weight": own * weight,
-            "bias": (own * bias + self.offset(moments)).masked_fill(~served, NEVER),
+            "bias": own * bias * served + offset,
             "rows": rows_of(weights.classes, moments.classes),
             "trust": trust * served,
         }
@@ -44,6 +45,8 @@ class SetHead(Derivation):
         if self.plain:
             rows = _as_last_layer(head, weights, discriminant)
             return Posterior(rows, classes=moments.classes, head=weights.head, details=details)
+        if own * calibration.knee:
+            head |= {"bias": own * bias * served, "knee": torch.tensor([own * calibration.knee]), "offset": offset}
         readout = {f"head.{name}": tensor for name, tensor in head.items()}
         if calibration.novelty and served.any():
             centre, spread = torch.tensor(calibration.novelty)

@@ -21,7 +21,8 @@ from imm.methods.auto.head import SetHead
 from imm.methods.auto.sample import Reader, Sample
 from imm.methods.method import State
 from imm.methods.runner import TaskExamples
-from imm.models.classifier import NEVER, Novelty, part_of
+from imm.models.classifier import NEVER, part_of
+from imm.models.novelty import Novelty
 from imm.posterior import Posterior
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.drift import Drift
@@ -71,16 +72,13 @@ class _Model:
 
     def answers(self, sample: Sample, classes: tuple[str, ...], scores: Tensor | None = None) -> Answers:
         """With all classes equally likely."""
-        scores = self.scores(sample) if scores is None else scores.cpu()
+        scores = self.calibration.soften(self.scores(sample) if scores is None else scores.cpu())
         own, trust = self.recipe.weights(self.calibration)
         logits = own * scores + trust * aligned(sample.logits.cpu(), self.state.weights.classes, self.moments.classes)
         return Answers(classes, logits.masked_fill(~self.served, NEVER), sample.labels.cpu())
 
-    def as_served(self, answers: Answers) -> Answers:
-        return Answers(answers.classes, answers.logits + self.prior, answers.labels)
-
     def records(self, answers: Answers) -> dict[str, ClassRecord]:
-        right, ruled_out, records = self.as_served(answers).right, answers.ruled_out, {}
+        right, ruled_out, records = answers.plus(self.prior).right, answers.ruled_out, {}
         for row in answers.labels.unique().tolist():
             own = answers.labels == row
             records[answers.classes[row]] = ClassRecord(
@@ -154,7 +152,7 @@ def judge(
     sample = reader.sample(champion.weights, classes)
     before, novel = old.answers(sample, classes), old.is_novel(sample)
     is_served = nn.functional.pad(old.served, (0, len(classes) - len(old.served)))[before.labels]
-    served = old.as_served(before[is_served])
+    served = before[is_served].plus(old.prior)
     moments, columns = old.moments.to(torch.device("cpu")), old.served.nonzero().flatten()
     moved = Drift.of(candidate.own["drift"])(moments) if "drift" in candidate.own else moments
     simulations = (

@@ -49,7 +49,7 @@ class ChooseFeatures(Measurement):
         readings = [last]
         if stages:
             few = next(seeded_subset(lesson.examples, 32).batches(32, device=lesson.device))[0]
-            readings = [_scaled(model, one, few) for one in (*stages, last._replace(root=True))]
+            readings = _scaled(model, [*stages, last._replace(root=True)], few)
         return Posterior({}, details={"readings": [list(reading) for reading in readings]})
 
     def _stages(self, model: nn.Module, head: nn.Module, inputs: Inputs) -> list[Reading]:
@@ -93,8 +93,8 @@ class ChooseFeatures(Measurement):
             used, projection = torch.arange(width), _main_directions(flat) @ torch.randn(width, cosines)
         projected = flat[:, used] @ projection
         spread = _deviation(projected) if count > 2 else 1.0
-        # The cosines turn by about half a radian between neighbouring examples, and faster for a few of them.
-        frequencies = max(1.0, 0.55 * spread / _neighbour_distance(projected)) * torch.logspace(-0.15, 0.2, cosines)
+        # Examples that lie close together, for their spread, can tell finer waves apart.
+        frequencies = max(1.0, spread / _neighbour_distance(projected)) ** 0.6 * torch.logspace(-0.15, 0.2, cosines)
         # The inputs themselves get as much variance in all as the cosines have.
         scale *= math.sqrt(cosines / 2 / width) / (_deviation(flat) if count > 2 else 1.0)
         tensors = {"used": used, "projection": projection * frequencies / spread, "scale": scale}
@@ -128,11 +128,12 @@ def _deviation(values: Tensor) -> float:
     return float((values.var(0, correction=0).mean() + 1e-4 * values.square().mean()).sqrt()) or 1.0
 
 
-def _scaled(model: nn.Module, reading: Reading, inputs: Inputs) -> Reading:
-    """Scale it to a mean variance of 1, so that one ridge suits all layers."""
-    features = Features([reading])
+def _scaled(model: nn.Module, readings: Sequence[Reading], inputs: Inputs) -> list[Reading]:
+    """Scale each to a mean variance of 1, so that one ridge suits all layers."""
+    features = Features(readings)
     with features.attached(model), evaluating(model), eagerly(model), torch.no_grad():
-        return reading._replace(scale=1 / _deviation(features(model, inputs)[0]))
+        parts = features.parts(model, inputs)[0]
+    return [one._replace(scale=1 / _deviation(part)) for one, part in zip(readings, parts, strict=True)]
 
 
 def _inputs_with_positions(model: nn.Module, head: nn.Module, inputs: Inputs) -> dict[str, Sequence[int]]:

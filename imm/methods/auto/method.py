@@ -13,6 +13,7 @@ from imm.methods.auto.head import SetHead
 from imm.methods.auto.layout import ChooseFeatures
 from imm.methods.auto.merging import ChooseAlpha, MergeWeights
 from imm.methods.auto.moments import FitDrift, MeasureMoments, SumMoments
+from imm.methods.auto.probe import Probe
 from imm.methods.auto.training import Train
 from imm.methods.method import Derivation, Method, Runner, State, TaskOutline
 from imm.posterior import Posterior
@@ -20,6 +21,8 @@ from imm.posterior import Posterior
 LEAST_COVERAGE = 0.5
 FIRST_ALPHA = 0.5
 """Halfway from pretrained weights, features gain on the first classes and still suit others (Wortsman et al. 2022)."""
+GOOD_ENOUGH = 0.97
+"""Pretrained features that are this accurate on the first task leave training too few mistakes to learn from."""
 LEAST_SERVED = 3
 """The `least_examples` of a served model. The mean of one or two examples would give them away."""
 
@@ -67,13 +70,18 @@ class Auto(Method):
         known = evidence_in(state)
         return len(task.classes) > 1 and sum(name in known for name in task.classes) >= LEAST_COVERAGE * len(known)
 
+    def gains_by_training(self, state: State, layout: Posterior, run: Runner) -> bool:
+        if state.tasks or not self.pretrained:
+            return True
+        return bool(run(Probe(), state.weights, layout).details["accuracy"] < GOOD_ENOUGH)
+
     def _advance(self, state: State, task: TaskOutline, run: Runner, trains: bool) -> State:
         kept, own, weights = dict(state.statistics), {}, state.weights
         if not state.tasks:
             kept["features"] = run(self.features(), weights)
         self.check_suits(kept["features"])
         layout, carries = kept["features"], bool(state.tasks and kept["features"].details["readings"])
-        if trains:
+        if trains and self.gains_by_training(state, layout, run):
             kept["trained"] = own["trained"] = self.train(state, task, layout, run)
             merge = self.merge(state, task, own["trained"], run)
             weights = run(merge, weights, own["trained"]) if merge.alpha else weights

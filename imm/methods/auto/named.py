@@ -34,6 +34,9 @@ class Paper(Auto):
     def trains(self, state: State, task: TaskOutline) -> bool:
         return True
 
+    def gains_by_training(self, state: State, layout: Posterior, run: Runner) -> bool:
+        return True
+
     def features(self) -> ChooseFeatures:
         return ChooseFeatures(plain=True)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,7 +19,7 @@ from imm.models.head import load_posterior
 from imm.models.outputs import Inputs, evaluating
 from imm.models.small_maps import fast_small_maps
 from imm.models.wrappers import eagerly
-from imm.posterior import Posterior
+from imm.posterior import Posterior, Tensors
 from imm.statistics.moments import Moments
 
 # Choices are made on at most this many training examples, and half as many held-out ones.
@@ -78,7 +78,7 @@ class Reader:
         """Always the same examples, with labels that index these classes, or -1 for another class."""
         parts = [seeded_subset(self.train, SAMPLE), seeded_subset(self.validation, SAMPLE // 2)]
         described = str([self.layout.details["readings"], roles_in(weights.details.get("preprocessing"))])
-        digest = sha256(dict(weights.mean), dict(self.layout.readout), described)
+        digest = sha256(*(cast(Tensors, one).identities() for one in (weights.mean, self.layout.readout)), described)
         outputs = []
         for part in filter(len, parts):
             known = _remembered.setdefault(part.store, {})
