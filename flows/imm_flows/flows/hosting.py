@@ -87,8 +87,7 @@ def _server() -> Iterator[None]:
                     raise ImmError(f"The Prefect server at {without_credentials(url)} does not answer.")
         else:
             EventsWorker.drain_all()  # one that is left from another server would go on sending there
-            # A server that had a head start is still loading, so opening the store takes no extra time.
-            with progress_bar("Starting Prefect"), Store():
+            with progress_bar("Starting Prefect"):
                 url = stack.enter_context(prefect_server()).url
             stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))
         try:

@@ -21,8 +21,8 @@ from imm.posterior import Posterior
 LEAST_COVERAGE = 0.5
 FIRST_ALPHA = 0.5
 """Halfway from pretrained weights, features gain on the first classes and still suit others (Wortsman et al. 2022)."""
-GOOD_ENOUGH = 0.97
-"""Pretrained features that are this accurate on the first task leave training too few mistakes to learn from."""
+FEWEST_MISTAKES = 20
+"""If pretrained features make fewer on the first task, training has too little to learn from."""
 LEAST_SERVED = 3
 """The `least_examples` of a served model. The mean of one or two examples would give them away."""
 
@@ -73,7 +73,7 @@ class Auto(Method):
     def gains_by_training(self, state: State, layout: Posterior, run: Runner) -> bool:
         if state.tasks or not self.pretrained:
             return True
-        return bool(run(Probe(), state.weights, layout).details["accuracy"] < GOOD_ENOUGH)
+        return bool(run(Probe(), state.weights, layout).details["mistakes"] >= FEWEST_MISTAKES)
 
     def _advance(self, state: State, task: TaskOutline, run: Runner, trains: bool) -> State:
         kept, own, weights = dict(state.statistics), {}, state.weights

@@ -13,7 +13,7 @@ from imm.statistics.moments import Moments
 
 @dataclass(frozen=True)
 class Probe(Measurement):
-    """Inputs: the weights and the features' layout. The result is the head's leave-one-out accuracy on the task."""
+    """Inputs: the weights and the features' layout. The result is how many of the task's examples they get wrong."""
 
     kind = "probe"
 
@@ -22,7 +22,8 @@ class Probe(Measurement):
         reader = Reader(lesson.model, layout, lesson.classes, lesson.examples, lesson.validation)
         sample = reader.sample(weights, lesson.classes)
         moments = Moments.measure(lesson.classes, sample.features, sample.labels)
-        if not len(sample := sample[fair_part(sample, moments, 2, unseen=True)]):
-            return Posterior({}, details={"accuracy": 0.0})
-        scores = Discriminant(moments, first_ridge(moments)).left_out(sample.features, sample.labels)[0]
-        return Posterior({}, details={"accuracy": float((scores.argmax(1) == sample.labels).float().mean())})
+        sample, error = sample[fair_part(sample, moments, 2, unseen=True)], 1.0
+        if len(sample):
+            scores = Discriminant(moments, first_ridge(moments)).left_out(sample.features, sample.labels)[0]
+            error = float((scores.argmax(1) != sample.labels).float().mean())
+        return Posterior({}, details={"mistakes": error * (len(lesson.examples) + len(lesson.validation))})
