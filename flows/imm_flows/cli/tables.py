@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 _WIDE = 10_000
+_WIDEST_NOTE = 50
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -15,7 +16,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=_WIDE).print(table)
+    console = Console(width=_WIDE)
+    if console.is_terminal and columns[-1] == "note":
+        table.columns[-1].max_width, table.columns[-1].overflow = _WIDEST_NOTE, "fold"
+    console.print(table)
 
 
 def printable(cell: object) -> str:

@@ -8,7 +8,7 @@ import torch
 from imm.data.examples import concatenate
 from imm.data.memory import as_frame, read_examples
 from imm.data.options import Options
-from imm.data.passes import in_order
+from imm.data.passes import _batch_sizes, in_order
 from imm.data.preprocessing import preprocessing_from_json
 from imm.data.text.hub import encoder_config
 from imm.data.unlabelled import frame_inputs
@@ -56,6 +56,11 @@ def test_batches_hold_little_padding_and_every_example_once(encoder):
     masks = [inputs["attention_mask"] for inputs, _ in train.batches(8, seed=0)]
     assert sorted(torch.cat([mask.sum(1) for mask in masks]).tolist()) == sorted(train.store.lengths.tolist())
     assert sum(mask.sum() for mask in masks) > 0.95 * sum(mask.numel() for mask in masks)
+
+
+def test_a_pass_starts_a_new_batch_where_padding_would_cost_more_than_a_call():
+    assert _batch_sizes([5, 5, 6, 9, 9, 40, 41], 64, 20) == [5, 2]
+    assert _batch_sizes([5, 5, 6, 9, 9, 40, 41], 3, float("inf")) == [3, 3, 1]
 
 
 def test_a_stored_model_serves_strings_without_its_source(tmp_path):

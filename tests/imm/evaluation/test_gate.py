@@ -97,6 +97,14 @@ def test_one_damaged_class_is_named_and_a_measurement_outranks_its_estimate():
     assert not objections(answers(90), answers(90), estimates=estimates)
 
 
+def test_a_class_is_damaged_only_if_it_also_loses_under_the_priors_that_are_served():
+    """The candidate leans a little more to b, which turns some of a's answers only when both are equally likely."""
+    champion = answers(90)
+    candidate = replace(champion, logits=champion.logits.index_fill(0, torch.arange(15), 0) + torch.tensor([0, 0.1]))
+    assert "damage 'a'" in objections(champion, candidate)
+    assert "damage" not in objections(champion, candidate, prior=torch.tensor([0.5, 0]))
+
+
 def test_after_training_an_estimated_loss_counts_only_beyond_what_the_batch_disproves():
     few, alike = answers(9, 10), dict.fromkeys("abc", Estimate(0.9, 0.8, 0.8, 1000))
     assert "would damage 'a', 'b', 'c'" in objections(few, few, estimates=alike)

@@ -112,18 +112,32 @@ def test_training_helps_when_classes_return():
     assert accuracy["auto"] > accuracy["frozen"] + 0.05
 
 
-def test_mirroring_keeps_left_and_right_apart_and_half_of_a_pretrained_network_stays():
+def test_mirroring_keeps_left_and_right_apart_and_half_of_a_pretrained_network_stays(monkeypatch):
     def arrows(count):
         labels, images = torch.arange(count) % 2, 0.5 * torch.randn(count, 1, 8, 8)
         images[..., :4] += 1
         return from_tensors(torch.where(labels.bool().view(-1, 1, 1, 1), images.flip(-1), images), labels)
 
+    monkeypatch.setattr("imm.methods.auto.method.FEWEST_MISTAKES", 0)
     model = cnn((1, 8, 8), 2, 4, 8)
     start = model.state_dict()["conv4.weight"].clone()
     state = unpacked(learn_task(model, None, ["left", "right"], arrows(200), arrows(40), QUICK, pretrained=True))
     trained = state.statistics["trained"].mean["conv4.weight"]
     assert not torch.equal(trained, start) and score(model, arrows(200)).accuracy > 0.98
     torch.testing.assert_close(state.weights.mean["conv4.weight"], (start + trained) / 2)
+
+
+@pytest.mark.parametrize(("noise", "trains"), [(0.1, False), (3.0, True)])
+def test_a_pretrained_network_trains_on_its_first_task_only_if_it_makes_mistakes(noise, trains):
+    def shades(count):
+        labels = torch.arange(count) % 2
+        return from_tensors(noise * torch.randn(count, 1, 8, 8) + 0.3 * labels.view(-1, 1, 1, 1), labels)
+
+    model, settings = cnn((1, 8, 8), 2, 4, 8), replace(QUICK, epochs=1)
+    first = learn_task(model, None, "ab", shades(200), shades(40), settings, pretrained=True)
+    assert ("trained" in unpacked(first).statistics) == trains
+    second = learn_task(model, first, "ab", shades(200), shades(40), settings, pretrained=True)
+    assert "trained" in unpacked(second).statistics
 
 
 def test_priors_follow_the_frequencies_seen_unless_they_are_equal():
