@@ -54,6 +54,10 @@ class Novelty(nn.Module):
         super().__init__()
         for name in ("weight", "bias", "means", "centre", "spread"):
             self.register_buffer(name, tensors[name])
+        self._derive_misfit()
+        self.register_load_state_dict_post_hook(Novelty._derive_misfit)
+
+    def _derive_misfit(self, *_: object) -> None:
         self.misfit = Misfit(self.weight, self.bias, self.means)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -59,9 +59,10 @@ def test_learn_task_leaves_an_ordinary_module(tmp_path, monkeypatch):
     logits = model(patterns)
     assert logits.argmax(1).tolist() == [0, 1, 2, 3] and names["novelty"].shape == (4,)
     blank = copy.deepcopy(model)
-    blank.load_state_dict({name: torch.zeros_like(tensor) for name, tensor in model.state_dict().items()})
-    assert not blank(patterns).any()
+    blank.load_state_dict({name: tensor * (name == "head.knee") for name, tensor in model.state_dict().items()})
+    assert not blank(patterns).any() and not blank.novelty.misfit.points.any()
     blank.load_state_dict(model.state_dict())
+    torch.testing.assert_close(blank.with_novelty(patterns)[1], names["novelty"])
     twins = [
         blank,
         names["new_network"].eval(),
