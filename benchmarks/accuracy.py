@@ -26,6 +26,7 @@ from imm.evaluation.reliability import reliability_of
 METHODS = {"auto": {}, "frozen": {"method": "frozen"}, "unmerged": {"alpha": 1.0}, "all data": {}, "boosting": None}
 TABLES = ("letter", "adult", "churn", "electricity")
 DRIFTING, DRIFTING_BATCHES = "electricity/same", 20
+WITH_A_RARE_CLASS = "churn/same"
 
 
 def absorbed(classifier, batch):
@@ -49,6 +50,13 @@ def novelty(classifier, part):
     return {"AUROC": roc_auc_score(unseen, score), "flagged": 100 * (score[~unseen] > 1).mean()}
 
 
+def estimate_error(classifier, part, classes):
+    """How far the gate's mean accuracy for these classes lies above the measured one, in points."""
+    part = part[np.isin(part.labels, classes)]
+    right = pd.Series(classifier.predict(part.inputs) == part.labels).groupby(part.labels).mean()
+    return 100 * np.mean([classifier.records_[name].accuracy - right[name] for name in right.index])
+
+
 def boosted(train, inputs, seed):
     """Text columns with few values become categories. Ids and dates are left out."""
     texts = train.inputs.select_dtypes(exclude=["number", "bool"])
@@ -69,12 +77,19 @@ def measure(stream, method, seed, part, **options):
         return {"accuracy": 100 * (boosted(read_part(data, "train"), scored.inputs, seed) == scored.labels).mean()}
     batches = [read_part(data, "train")] if method == "all data" else batches_of(stream, seed)
     classifier, row = IncrementalClassifier(seed=seed, **METHODS[method] | options), {"rejected": 0, "seconds": 0.0}
+    rarest, shares = pd.Series(scored.labels).value_counts().idxmin(), []
     for number, batch in enumerate(batches):
         start = time.perf_counter()
         row["rejected"] += not absorbed(classifier, batch)
         row["seconds"] += time.perf_counter() - start
         if arrival == "new" and method == "auto" and number == len(batches) - 2:
             row |= novelty(classifier, scored)
+        if stream == WITH_A_RARE_CLASS:
+            shares.append((classifier.predict(scored.inputs) == rarest).mean())
+    if len(shares) > 1:
+        row["rare class's largest jump"] = np.exp(np.abs(np.diff(np.log(shares))).max())
+    if arrival == "new" and method == "auto":
+        row["estimate's error"] = estimate_error(classifier, scored, batches[0].labels)
     row["accuracy"], row["calibration"] = scores(classifier, scored)
     row["first classes' calibration"] = scores(classifier, scored[np.isin(scored.labels, batches[0].labels)])[1]
     return row
@@ -113,13 +128,15 @@ if __name__ == "__main__":
     parser.add_argument("--part", choices=["val", "test"], default="val")
     parser.add_argument("--seeds", default="0,1,2")
     parser.add_argument("--methods", default=",".join(METHODS))
-    parser.add_argument("--model", help="another backbone, such as facebook/dinov2-small")
+    parser.add_argument("--model", help="another backbone, such as vit_small_patch14_dinov2.lvd142m")
+    parser.add_argument("--image-size", type=int, help="the side in pixels that this backbone is given")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--workers", type=int, default=1, help="processes, each with one thread")
     parser.add_argument("--csv", help="write a row for each run here")
     given = parser.parse_args()
     chosen = product(given.streams, given.methods.split(","), map(int, given.seeds.split(",")))
-    jobs = [(*one, given.part, {"model": given.model, "device": given.device}) for one in chosen if applies(*one[:2])]
+    options = {"model": given.model, "image_size": given.image_size, "device": given.device}
+    jobs = [(*one, given.part, options) for one in chosen if applies(*one[:2])]
     rows = []
     with ProcessPoolExecutor(given.workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         for row in pool.map(run, jobs):

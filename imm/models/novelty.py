@@ -55,7 +55,7 @@ class Novelty(nn.Module):
         for name in ("weight", "bias", "means", "centre", "spread"):
             self.register_buffer(name, tensors[name])
         self._derive_misfit()
-        self.register_load_state_dict_post_hook(Novelty._derive_misfit)
+        self.register_load_state_dict_post_hook(Novelty._derive_misfit)  # type: ignore[no-untyped-call]
 
     def _derive_misfit(self, *_: object) -> None:
         self.misfit = Misfit(self.weight, self.bias, self.means)
