@@ -113,10 +113,10 @@ def fixed(batches, scored, precisions):
     yield in_a_process("Avalanche's streaming LDA", peers.avalanche, batches, scored)
 
 
-def moving(batches, scored, precisions):
+def moving(batches, scored, precisions, tried=CUMULATIVE_EPOCHS):
     """The peer gets more epochs until it is as accurate, and only its last run counts."""
     yield from (ours := in_the_library("auto", batches, scored, precisions))
-    for epochs in CUMULATIVE_EPOCHS:
+    for epochs in tried:
         name = f"Avalanche's `Cumulative`, {epochs} epochs"
         if (peer := in_a_process(name, partial(peers.avalanche, epochs), batches, scored)).accuracy >= ours[0].accuracy:
             break
@@ -155,9 +155,11 @@ def main():
     parser.add_argument("--part", choices=["val", "test"], default="val")
     parser.add_argument("--batches", type=int, help="only the first so many, for a quick trial")
     parser.add_argument("--every", type=int, default=1, help="only every so many examples, likewise")
+    parser.add_argument("--epochs", type=int, nargs="+", default=CUMULATIVE_EPOCHS, help="those that Cumulative tries")
     given = parser.parse_args()
     for name in given.jobs or JOBS:
         job, stream, library = JOBS[name]
+        job = partial(job, tried=given.epochs) if job is moving else job
         if not find_spec(library):
             print(f"\nSkipping {name}: {library} is not installed.")
             continue
