@@ -72,10 +72,10 @@ class Tensors(Mapping[str, Tensor]):
     def __reduce__(self) -> tuple[type, tuple[dict[str, Tensor]]]:
         return Tensors, (dict(self),)
 
-    def identities(self) -> dict[str, Tensor | str]:
-        """What tells these tensors from others without reading a file: each tensor, or where it is stored."""
-        items = self._items.items()
-        return {name: one if isinstance(one, Tensor) else f"{one.file.identity}:{one.key}" for name, one in items}
+    def place(self, name: str) -> str | None:
+        """Where the tensor is stored, if it is. One place never holds two different tensors."""
+        item = self._items[name]
+        return None if isinstance(item, Tensor) else f"{item.file.identity}:{item.key}"
 
     def shape(self, name: str) -> Size:
         return self._items[name].shape

@@ -66,6 +66,8 @@ class Evidence:
     """Its answers for the batch's examples of the classes that it serves, with all classes equally likely."""
     prior: Tensor
     """What it adds to those logits in service."""
+    new_prior: Tensor
+    """What the candidate would add."""
     records: Mapping[str, ClassRecord]
     shift: float
     """How far those examples have moved together, squared, as a share of the variance within classes."""
@@ -95,7 +97,7 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
     even = even[even.labels.new_tensor([name not in vouched for name in even.classes]).bool()[even.labels]]
     batch = batch[batch.champion.labels < batch.known]
     found, is_steady = _check_champion_on_batch(gate, evidence, even, batch)
-    checks += [*found, *_check_measured(gate, batch, "batch", evidence.prior)]
+    checks += [*found, *_check_measured(gate, batch, "batch", evidence)]
     estimates = evidence.estimates
     if is_steady:
         measured |= set(_tallied(even, ENOUGH_TO_MEASURE))
@@ -103,7 +105,7 @@ def check_against_champion(gate: Gate, evidence: Evidence) -> list[Check]:
             estimates = _corrected(estimates, _tallied(even, LEAST_EXAMPLES), batch)
     checks += _check_estimated(gate, {name: one for name, one in estimates.items() if name not in measured})
     if holdout:
-        checks += _check_measured(gate, holdout, "holdout", evidence.prior)
+        checks += _check_measured(gate, holdout, "holdout", evidence)
         before, after = (_balanced(one) for one in (holdout.champion, holdout.candidate))
         checks.append(_no_worse("earlier classes among all (holdout)", after, before, gate.max_crowding))
     return checks
@@ -159,7 +161,7 @@ def _explained(drop: Check, batch: Comparison, has_moved_far: bool) -> Check:
     return replace(drop, advice=f"{cause}, above all for {drop.advice}" if drop.advice else cause)
 
 
-def _check_measured(gate: Gate, compared: Comparison, source: str, prior: Tensor) -> Iterator[Check]:
+def _check_measured(gate: Gate, compared: Comparison, source: str, evidence: Evidence) -> Iterator[Check]:
     """Fails if the earlier classes as a whole, or any one of them, is clearly worse off."""
     labels, gains = compared.champion.labels, compared.gains
     if not len(labels):
@@ -169,7 +171,7 @@ def _check_measured(gate: Gate, compared: Comparison, source: str, prior: Tensor
         return max(gate.max_forgetting, STANDARD_ERRORS * math.sqrt(own.count_nonzero()) / len(own))
 
     # With equal priors a frequent class has many examples near its border, whose loss no user would see.
-    in_service = Comparison(compared.champion.plus(prior), compared.candidate.among(compared.known).plus(prior)).gains
+    in_service = Comparison(compared.champion.plus(evidence.prior), compared.candidate.plus(evidence.new_prior)).gains
 
     def is_damaged(own: Tensor) -> bool:
         return bool(-gains[own].mean() > allowance(gains[own]) and -in_service[own].mean() > gate.max_forgetting)

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-# How much more the distance from the nearest class counts than the progress towards it.
-DISTANCE_WEIGHT = 3.0
 # The scores' covariance can be singular, so this share of its mean diagonal is added.
 RIDGE = 0.01
 
@@ -22,7 +20,7 @@ class Misfit(nn.Module):
     whitening: Tensor
     points: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor, means: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, means: Tensor, distance_weight: float) -> None:
         super().__init__()
         # Whitened features have a covariance of 1, so that of the scores is the Gram matrix of the whitened means.
         gram = ((means - means.mean(0)) @ weight.T).cpu().double()
@@ -30,7 +28,7 @@ class Misfit(nn.Module):
         variances, directions = torch.linalg.eigh(gram)
         whitening = directions * ((variances.clamp_min(0) + RIDGE * lengths.mean()) * lengths.mean()).rsqrt()
         # What all scores have in common says nothing.
-        whitening = (DISTANCE_WEIGHT * (whitening - whitening.mean(0))).to(weight.dtype).to(weight.device)
+        whitening = (distance_weight * (whitening - whitening.mean(0))).to(weight.dtype).to(weight.device)
         self.register_buffer("lengths", lengths.to(weight.dtype).to(weight.device), persistent=False)
         self.register_buffer("whitening", whitening, persistent=False)
         self.register_buffer("points", nn.functional.linear(means, weight, bias) @ whitening, persistent=False)
@@ -49,16 +47,18 @@ class Novelty(nn.Module):
     means: Tensor
     centre: Tensor
     spread: Tensor
+    distance_weight: Tensor | None
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         for name in ("weight", "bias", "means", "centre", "spread"):
             self.register_buffer(name, tensors[name])
+        self.register_buffer("distance_weight", tensors.get("distance_weight"))
         self._derive_misfit()
         self.register_load_state_dict_post_hook(Novelty._derive_misfit)  # type: ignore[no-untyped-call]
 
     def _derive_misfit(self, *_: object) -> None:
-        self.misfit = Misfit(self.weight, self.bias, self.means)
+        self.misfit = Misfit(self.weight, self.bias, self.means, float(self.distance_weight or 0))
 
     def forward(self, features: Tensor) -> Tensor:
         misfit = self.misfit(nn.functional.linear(features, self.weight, self.bias))

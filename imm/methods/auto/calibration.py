@@ -28,8 +28,10 @@ class Calibration:
     """How much evidence there was when the ridge was last chosen."""
     spread: float = 0.0
     """See `Discriminant.left_out`."""
+    deviation: float = 0.0
+    """Of the discriminant's scores."""
     knee: float = 0.0
-    """Where the discriminant's scores are `softened`: at their deviation, or with 0 nowhere."""
+    """Where those scores are `softened`: at their deviation, or with 0 nowhere."""
     alone: float = 0.1
     """The weight of the discriminant's scores by themselves."""
     together: Mixture | None = None
@@ -38,8 +40,10 @@ class Calibration:
     """Whether the network's logits count."""
     novelty: tuple[tuple[float, ...], ...] = ()
     """The centre and spread of each of the novelty score's `signs`."""
+    distance_weight: float = 0.0
+    """How much more an input's distance from the nearest class counts in its `Misfit` than its progress towards one."""
     examples: float = 0.0
-    """How many examples `spread`, `knee`, `alone` and `novelty` rest on."""
+    """How many examples `spread`, `deviation`, `alone` and `novelty` rest on."""
 
     @classmethod
     def of(cls, posterior: Posterior) -> "Calibration":
@@ -74,6 +78,7 @@ class Calibrate(Measurement):
     """The network's logits count only if the task's classes make up this share of the evidence."""
     least_lead: float = 0.03
     """Once the inputs have shifted, the current task flatters the network, so it must lead by this much accuracy."""
+    distance_weight: float = 3.0
 
     def measure(self, lesson: Lesson, *inputs: Posterior) -> Posterior:
         weights, layout, summed, *earlier = inputs
@@ -115,20 +120,21 @@ class Calibrate(Measurement):
         # Once the inputs have shifted, this task no longer stands for the earlier ones.
         if len(sample) >= 50 and evidence >= self.growth * before.searched_at and not weights.details.get("shifted"):
             now = replace(now, ridge=_descended(loss, before.ridge, _least_ridge(moments)), searched_at=evidence)
-        # Another ridge gives scores on another scale, so what was learnt about the old scale hardly counts.
-        examples = (self.memory if now.ridge == before.ridge else 0.05) * before.examples + len(sample)
+        (scores, spread), discriminant = left_out(now.ridge), Discriminant(moments, now.ridge, self.least_examples)
+        deviation = float(scores[:, discriminant.served].std(correction=0))
+        # What was learnt about scores on another scale, as under another ridge or among easier classes, hardly counts.
+        is_alike = before.deviation / 3 < deviation < 3 * before.deviation
+        examples = is_alike * (self.memory if now.ridge == before.ridge else 0.05) * before.examples + len(sample)
         share = len(sample) / examples
 
         def blended(old: float, new: float) -> float:
             return old + share * (new - old)
 
-        (scores, spread), discriminant = left_out(now.ridge), Discriminant(moments, now.ridge, self.least_examples)
-        now = replace(now, spread=blended(before.spread, spread), examples=examples)
-        novelty = _novelty(sample, scores, discriminant, spread)
+        novelty = _novelty(sample, scores, discriminant, spread, self.distance_weight)
         novelty = torch.tensor(before.novelty).lerp(novelty, share) if before.novelty else novelty
-        deviation = float(scores[:, discriminant.served].std(correction=0))
-        knee = 0.0 if is_linear else blended(before.knee or deviation, deviation)
-        now = replace(now, novelty=tuple(map(tuple, novelty.tolist())), knee=knee)
+        now = replace(now, novelty=tuple(map(tuple, novelty.tolist())), distance_weight=self.distance_weight)
+        deviation, spread = blended(before.deviation, deviation), blended(before.spread, spread)
+        now = replace(now, deviation=deviation, knee=0.0 if is_linear else deviation, spread=spread, examples=examples)
         scores = now.soften(scores.masked_fill(~rivals, NEVER))
         (fitted,) = Mixture.unknown(scores).fitted(scores[None], log_prior, labels).weights
         now = replace(now, alone=(alone := before.alone ** (1 - share) * fitted**share))
@@ -137,7 +143,7 @@ class Calibrate(Measurement):
         fair = sample.held_out | (not self.moved)
         logits = aligned(sample.logits, weights.classes, moments.classes)
         terms, labels = torch.stack([scores, logits])[:, fair], labels[fair]
-        keeps = before.together and now.ridge == before.ridge
+        keeps = is_alike and now.ridge == before.ridge
         belief = before.together.faded(self.memory**0.5) if keeps and before.together else Mixture.starting_from(alone)
         together = belief.fitted(terms, log_prior, labels)
         right = [one.logits(terms, log_prior).argmax(1) == labels for one in (together, Mixture.starting_from(alone))]
@@ -197,10 +203,11 @@ def _rivals(softmaxes: Softmaxes, outputs: Sequence[str], classes: Sequence[str]
     return torch.tensor([not own or name in own for name in classes])
 
 
-def _novelty(sample: Sample, scores: Tensor, discriminant: Discriminant, spread: float) -> Tensor:
+def _novelty(sample: Sample, scores: Tensor, discriminant: Discriminant, spread: float, weight: float) -> Tensor:
     """Each sign's centre, and a unit that puts 5% of the examples above 1."""
     moments, served = discriminant.moments, discriminant.served
-    misfit = Misfit(*(one[served] for one in (*discriminant.rows(spread), moments.means)))
+    rows, bias = discriminant.rows(spread)
+    misfit = Misfit(rows[served], bias[served], moments.means[served], weight)
     # An example is closer to a mean that it is a part of than a new one would be.
     own = torch.nn.functional.one_hot(sample.labels, len(moments.classes))
     inflation = (moments.counts / (moments.counts - own).clamp_min(1e-3)).square()

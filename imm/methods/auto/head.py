@@ -52,6 +52,8 @@ class SetHead(Derivation):
             centre, spread = torch.tensor(calibration.novelty)
             novelty = {"weight": weight[served], "bias": bias[served], "means": moments.means[served]}
             novelty |= {"centre": centre, "spread": spread}
+            if calibration.distance_weight:
+                novelty["distance_weight"] = torch.tensor([calibration.distance_weight])
             readout |= {f"novelty.{name}": tensor for name, tensor in novelty.items()}
         return Posterior({}, readout=readout, classes=moments.classes, head=(), details=details)
 

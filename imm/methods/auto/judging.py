@@ -163,6 +163,7 @@ def judge(
     evidence = Evidence(
         before[is_served],
         old.prior,
+        new.prior,
         records,
         old.shift(sample[is_served.to(sample.labels.device)]),
         bool(_constant_columns(champion) - _constant_columns(candidate)),

@@ -141,7 +141,12 @@ class Replay:
             return links
         left_out = [place for place, one in enumerate(links) if one.name and not one.counts and one.is_merged]
         merges = {place: links[place].merge or MergeWeights() for place in places}
-        if alpha is not None or (left_out and isinstance(self.method, Paper) and self.method.alpha is None):
+        if isinstance(alpha, int | float) and alpha != 1 and len(places) == 1:
+            if merges[places[0]].alpha == 1:
+                raise ImmError("Only one task was trained on, and it has all the weight, so alpha cannot change it.")
+            # It is weighed against the pretrained weights, as it was before.
+            merges[places[0]] = replace(merges[places[0]], alpha=mixing_weights(alpha, 2)[1])
+        elif alpha is not None or (left_out and isinstance(self.method, Paper) and self.method.alpha is None):
             if isinstance(alpha, Sequence) and len(alpha) != len(places):
                 listed = ", ".join(links[place].name or "the starting model" for place in places)
                 raise ImmError(f"alpha needs a weight for each task that was trained on, in this order: {listed}.")

@@ -29,6 +29,7 @@ MOST_REMEMBERED = 4
 
 # Several steps need the same features. They are forgotten together with the examples.
 _remembered: WeakKeyDictionary[object, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+_digest_at: dict[str, str] = {}
 
 
 def seeded_subset(examples: Examples, size: int) -> Examples:
@@ -39,6 +40,17 @@ def roles_in(preprocessing: Mapping[str, Any] | None) -> Sequence[str]:
     """What each input of an encoded table stands for, or nothing for other inputs."""
     is_table = preprocessing is not None and preprocessing["kind"] == "encoded table"
     return getattr(preprocessing_from_json(dict(preprocessing or {})), "roles", ()) if is_table else ()
+
+
+def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """A stored tensor is read and hashed only once."""
+
+    def digest(name: str) -> str:
+        if (place := cast(Tensors, tensors).place(name)) is None:
+            return sha256(tensors[name])
+        return _digest_at.get(place) or _digest_at.setdefault(place, sha256(tensors[name]))
+
+    return {name: digest(name) for name in tensors}
 
 
 def _cut(examples: Examples, size: int) -> tuple[Examples, Examples]:
@@ -78,7 +90,7 @@ class Reader:
         """Always the same examples, with labels that index these classes, or -1 for another class."""
         parts = [seeded_subset(self.train, SAMPLE), seeded_subset(self.validation, SAMPLE // 2)]
         described = str([self.layout.details["readings"], roles_in(weights.details.get("preprocessing"))])
-        digest = sha256(*(cast(Tensors, one).identities() for one in (weights.mean, self.layout.readout)), described)
+        digest = sha256(_digests(weights.mean), _digests(self.layout.readout), described)
         outputs = []
         for part in filter(len, parts):
             known = _remembered.setdefault(part.store, {})

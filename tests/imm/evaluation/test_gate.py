@@ -26,7 +26,8 @@ def answers(right, total=100, lead=1.0):
 
 
 def objections(champion, candidate, **changes):
-    evidence = Evidence(champion, torch.zeros(2), RECORDS, 0.0, False, Comparison(champion, candidate), None, {}, None)
+    priors = torch.zeros(2, 2)
+    evidence = Evidence(champion, *priors, RECORDS, 0.0, False, Comparison(champion, candidate), None, {}, None)
     return " ".join(str(one) for one in check_against_champion(Gate(), replace(evidence, **changes)) if not one.passed)
 
 
@@ -102,7 +103,9 @@ def test_a_class_is_damaged_only_if_it_also_loses_under_the_priors_that_are_serv
     champion = answers(90)
     candidate = replace(champion, logits=champion.logits.index_fill(0, torch.arange(15), 0) + torch.tensor([0, 0.1]))
     assert "damage 'a'" in objections(champion, candidate)
-    assert "damage" not in objections(champion, candidate, prior=torch.tensor([0.5, 0]))
+    prior = torch.tensor([0.5, 0])
+    assert "damage" not in objections(champion, candidate, prior=prior, new_prior=prior)
+    assert "damage 'a'" in objections(champion, candidate, prior=prior)
 
 
 def test_after_training_an_estimated_loss_counts_only_beyond_what_the_batch_disproves():

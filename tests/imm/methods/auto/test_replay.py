@@ -27,15 +27,21 @@ def derive(recipe, *inputs):
     return recipe.derive(*inputs)
 
 
-def replayed(changes, readings=()):
+def replayed(changes, readings=(), tasks=((10, 1), (20, 1 / 2), (40, 1 / 4))):
     """Three tasks whose weights are 10, 20 and 40 everywhere, and were merged with α = 1, 1/2 and 1/4."""
     history = [Contribution(own={"trained": weights(0)}, merge=MergeWeights())]
-    for task, (value, alpha) in enumerate([(10, 1), (20, 1 / 2), (40, 1 / 4)]):
+    for task, (value, alpha) in enumerate(tasks):
         calibration = Posterior({}, details={"trusted": True, "ridge": task + 1.0, "searched_at": 90.0})
         own = {"trained": weights(value), "moments": moments(task, "ab"), "calibration": calibration}
         history.append(Contribution(f"week {task + 1}", own, MergeWeights(alpha), decay=0.5))
     state = State(weights(21.25), None, {"features": Posterior({}, details={"readings": readings})}, tasks=3)
     return Replay(Auto(), state, history, changes)(derive)
+
+
+def test_one_trained_task_is_weighed_against_the_pretrained_weights_if_it_was_merged_with_them():
+    assert replayed(Changes(alpha=0.3), tasks=[(10, 0.5)]).state.weights.mean["body"].item() == pytest.approx(3)
+    with pytest.raises(ImmError, match="has all the weight"):
+        replayed(Changes(alpha=0.3), tasks=[(10, 1)])
 
 
 def test_a_sum_with_names_and_a_drift_equals_measuring_all_examples_at_once():

@@ -140,6 +140,22 @@ def test_a_pretrained_network_trains_on_its_first_task_only_if_it_makes_mistakes
     assert "trained" in unpacked(second).statistics
 
 
+@pytest.mark.parametrize("first", ["ab", "a"])
+def test_a_very_easy_first_task_does_not_set_the_scale_of_later_probabilities(first):
+    patterns = torch.randn(4, 1, 8, 8)
+
+    def shown(count, classes, noise):
+        labels = torch.arange(count) % classes
+        return from_tensors(patterns[labels] + noise * torch.randn(count, 1, 8, 8), labels)
+
+    model, easy = cnn((1, 8, 8), 2, 4, 8), (shown(count, len(first), 0.01) for count in (300, 60))
+    posterior = learn_task(model, None, first, *easy, QUICK, pretrained=True)
+    learn_task(model, posterior, "abcd", shown(400, 4, 1.0), shown(80, 4, 1.0), QUICK, pretrained=True)
+    inputs, labels = next(shown(1000, 4, 1.0).batches(1000))
+    logits, novelty = (one.detach() for one in model.eval().with_novelty(inputs))
+    assert reliability_of(logits.softmax(1), labels).error < 0.06 and 0.01 < (novelty > 1).float().mean() < 0.15
+
+
 def test_priors_follow_the_frequencies_seen_unless_they_are_equal():
     def rows(count):
         labels = (torch.rand(count) < 0.1).long()
