@@ -26,9 +26,12 @@ class Misfit(nn.Module):
         gram = ((means - means.mean(0)) @ weight.T).cpu().double()
         lengths = gram.diagonal().clamp_min(1e-6)
         variances, directions = torch.linalg.eigh(gram)
-        whitening = directions * ((variances.clamp_min(0) + RIDGE * lengths.mean()) * lengths.mean()).rsqrt()
+        variances = variances.clamp_min(0)
+        scales = distance_weight * ((variances + RIDGE * lengths.mean()) * lengths.mean()).rsqrt()
+        # An ordinary example's distance grows with the number of classes, which must not move the threshold.
+        self.usual = float((variances @ scales.square()).sqrt())
         # What all scores have in common says nothing.
-        whitening = (distance_weight * (whitening - whitening.mean(0))).to(weight.dtype).to(weight.device)
+        whitening = ((directions - directions.mean(0)) * scales).to(weight.dtype).to(weight.device)
         self.register_buffer("lengths", lengths.to(weight.dtype).to(weight.device), persistent=False)
         self.register_buffer("whitening", whitening, persistent=False)
         self.register_buffer("points", nn.functional.linear(means, weight, bias) @ whitening, persistent=False)
@@ -36,7 +39,7 @@ class Misfit(nn.Module):
     def forward(self, scores: Tensor) -> Tensor:
         # A score over its class's squared length is −½ at the classes' centre, and ½ at that class's mean.
         progress = (scores / self.lengths).amax(1)
-        return _least_root(squared_distances(scores @ self.whitening, self.points)) - progress
+        return _least_root(squared_distances(scores @ self.whitening, self.points)) - self.usual - progress
 
 
 class Novelty(nn.Module):

@@ -23,9 +23,9 @@ def test_scores_are_softened_before_the_priors_are_added():
 def test_the_misfit_of_two_classes_by_hand():
     means = torch.tensor([[-2.0, 0], [2, 0]])
     bias, points = torch.tensor([-2.0, -2]), torch.tensor([[2.0, 0], [2, 9], [0, 0], [5, 0]])
-    # The scores' one variance is 8 and the classes' squared length 4, so a step of 1 is this far.
+    # The scores' one variance is 8 and the classes' squared length 4, so a step of 1, which is usual, is this far.
     step = 3 * math.sqrt(8 / (8 + 4 * RIDGE) / 4)
-    found = Misfit(means, bias, means, 3)(points @ means.T + bias)
+    found = Misfit(means, bias, means, 3)(points @ means.T + bias) + step
     assert found.tolist() == pytest.approx([-0.5, -0.5, 2 * step + 0.5, 3 * step - 2], abs=2e-3)
 
 
@@ -42,5 +42,5 @@ def test_the_misfit_is_a_mahalanobis_distance_that_ignores_what_all_scores_share
     distances = 3 * torch.einsum("nki,ij,nkj->nk", gaps, precision, gaps).sqrt().amin(1)
     misfit, scores = Misfit(weight.float(), bias.float(), moments.means.float(), 3), inputs @ weight.T + bias
     for shifted in (scores, scores + 5 * (classes > 1)):
-        expected = distances - (shifted / lengths).amax(1)
+        expected = distances - 3 * (precision @ gram).trace().sqrt() - (shifted / lengths).amax(1)
         torch.testing.assert_close(misfit(shifted.float()).double(), expected, atol=5e-3, rtol=1e-3)
