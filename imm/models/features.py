@@ -58,23 +58,26 @@ class Reading(NamedTuple):
 
 
 class Cosines(nn.Module):
-    """Random Fourier features (Rahimi and Recht 2007), followed by the scaled inputs themselves."""
+    """Random Fourier features (Rahimi and Recht 2007), followed by the `kept` inputs themselves, scaled."""
 
     used: Tensor
     projection: Tensor
     phase: Tensor
     scale: Tensor
+    kept: Tensor | None
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         for name in ("used", "projection", "phase", "scale"):
             self.register_buffer(name, tensors[name])
+        self.register_buffer("kept", tensors.get("kept"))
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.flatten(1).to(self.phase.dtype)
         with torch.autocast(flat.device.type, enabled=False):
             cosines = torch.addmm(self.phase, flat.index_select(1, self.used), self.projection).cos()
-        return torch.cat([cosines, flat[:, : len(self.scale)] * self.scale], 1)
+        kept = flat[:, : len(self.scale)] if self.kept is None else flat.index_select(1, self.kept)
+        return torch.cat([cosines, kept * self.scale], 1)
 
 
 class Features(nn.Module):

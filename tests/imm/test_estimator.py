@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from sklearn.utils import estimator_checks
 from sklearn.utils.validation import check_is_fitted
 
 from imm import ImmError, IncrementalClassifier, RejectedError, Training
+from imm.methods.auto.layout import ChooseFeatures
 from tests.imm.data.samples import customers, messages, write_encoder
 
 NEW = customers(60, seed=1)
@@ -71,6 +73,18 @@ def test_arrays_and_numbered_classes_in_a_cross_validated_pipeline():
     rows = labels[:, None] + np.random.default_rng(0).normal(0, 0.05, (90, 3)) + 5 * (labels == 9)[:, None]
     pipeline = make_pipeline(StandardScaler(), IncrementalClassifier("mlp", training=Training(epochs=1)))
     assert cross_val_score(pipeline, rows, labels, cv=2, scoring="neg_log_loss", error_score="raise").min() > -0.2
+
+
+def test_a_table_of_many_numbers_learns_new_classes_from_columns_that_the_first_batch_did_not_need(monkeypatch):
+    """Its bins make it wider than any other input that gets cosines."""
+    monkeypatch.setattr("imm.methods.auto.method.ChooseFeatures", partial(ChooseFeatures, cosine_width=600))
+    random, labels = np.random.default_rng(0), np.arange(1600) % 4
+    rows = random.normal(size=(1600, 120)) + 6 * np.eye(4, 120)[labels]
+    model = IncrementalClassifier(training=Training(epochs=1))
+    for pair in ((0, 1), (2, 3)):
+        own = np.isin(labels, pair) & (np.arange(1600) < 1200)
+        model.partial_fit(rows[own], labels[own])
+    assert model.module_.backbone.hidden1.in_features > 4096 and model.score(rows[1200:], labels[1200:]) > 0.97
 
 
 def test_texts_load_without_their_encoder(tmp_path):

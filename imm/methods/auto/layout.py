@@ -43,9 +43,12 @@ class ChooseFeatures(Measurement):
         model, last = lesson.model, Reading(lesson.head[0].rpartition(".")[0])
         two = lesson.sample()
         stages = [] if self.plain else self._stages(model, head_layer(model, lesson.head), two)
-        is_flat = isinstance(two, Tensor) and two.is_floating_point() and two[0].numel() <= self.widest_flat_input
-        if is_flat and not (stages or self.plain or self.pretrained):
-            return Posterior({}, readout=self._cosines(lesson), details={"readings": []})
+        if isinstance(two, Tensor) and two.is_floating_point() and not (stages or self.plain or self.pretrained):
+            roles = roles_in(lesson.preprocessing) or ["number"] * two[0].numel()
+            # A number's bins repeat it, and would outweigh the other columns. A spare slot that a later column takes
+            # would change every cosine, for earlier classes too.
+            if len(used := _slots_but(roles, ("bin", "spare"))) <= self.widest_flat_input:
+                return Posterior({}, readout=self._cosines(lesson, roles, used), details={"readings": []})
         readings = [last]
         if stages:
             few = next(seeded_subset(lesson.examples, 32).batches(32, device=lesson.device))[0]
@@ -76,30 +79,33 @@ class ChooseFeatures(Measurement):
             readings.append(Reading(name, 1 if is_linear else max(finest, 1), root=True))
         return readings
 
-    def _cosines(self, lesson: Lesson) -> dict[str, Tensor]:
+    def _cosines(self, lesson: Lesson, roles: Sequence[str], used: Tensor) -> dict[str, Tensor]:
         examples = seeded_subset(lesson.examples, 4096)
         flat = next(examples.batches(len(examples), seed=0))[0]
         assert isinstance(flat, Tensor)
         flat = flat.flatten(1).float()
-        count, width = flat.shape
-        scale = torch.ones(width if width <= self.cosine_width // 3 else 0)
-        cosines = self.cosine_width - len(scale)
-        if roles := roles_in(lesson.preprocessing):
-            # A number's bins repeat it, and would outweigh the other columns. A spare slot that a later column takes
-            # would change every cosine, for earlier classes too.
-            used = torch.tensor([slot for slot, role in enumerate(roles) if role not in ("bin", "spare")]).long()
-            projection = torch.randn(len(used), cosines)
-        else:
-            used, projection = torch.arange(width), _main_directions(flat) @ torch.randn(width, cosines)
+        count = len(flat)
+        # Where the inputs themselves would take over a third of the features, the least telling are left out.
+        choices = (_slots_but(roles, ("bin", "flag", "spare")[:dropped]) for dropped in range(4))
+        kept = next((one for one in choices if len(one) <= self.cosine_width // 3), used[:0])
+        projection = torch.randn(len(used), cosines := self.cosine_width - len(kept))
+        if not roles_in(lesson.preprocessing):
+            projection = _main_directions(flat) @ projection
         projected = flat[:, used] @ projection
         spread = _deviation(projected) if count > 2 else 1.0
         # Examples that lie close together, for their spread, can tell finer waves apart.
         frequencies = max(1.0, spread / _neighbour_distance(projected)) ** 0.6 * torch.logspace(-0.15, 0.2, cosines)
         # The inputs themselves get as much variance in all as the cosines have.
-        scale *= math.sqrt(cosines / 2 / width) / (_deviation(flat) if count > 2 else 1.0)
-        tensors = {"used": used, "projection": projection * frequencies / spread, "scale": scale}
+        scale = torch.ones(len(kept))
+        if len(kept):
+            scale *= math.sqrt(cosines / 2 / len(kept)) / (_deviation(flat[:, kept]) if count > 2 else 1.0)
+        tensors = {"used": used, "projection": projection * frequencies / spread, "kept": kept, "scale": scale}
         tensors["phase"] = 2 * math.pi * torch.rand(cosines)
         return {f"features.cosines.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _slots_but(roles: Sequence[str], left_out: Sequence[str]) -> Tensor:
+    return torch.tensor([slot for slot, role in enumerate(roles) if role not in left_out], dtype=torch.long)
 
 
 def _main_directions(flat: Tensor) -> Tensor:
