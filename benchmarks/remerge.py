@@ -32,7 +32,7 @@ def imm(*words):
     return done.stdout
 
 
-def measure(stream, seed, folder):
+def measure(stream, seed, own_classes, folder):
     os.environ["IMM_HOME"] = str(folder / "home")
 
     def saved(part, name):
@@ -68,7 +68,7 @@ def measure(stream, seed, folder):
         )
 
     batches, random = dict(enumerate(batches_of(stream, seed, BATCHES))), np.random.default_rng(seed)
-    known = np.unique(np.concatenate([batches[number].labels for number in range(WRONG + 1)]))
+    known = np.unique(np.concatenate([batches[number].labels for number in range(own_classes * WRONG, WRONG + 1)]))
     wrong = Part(batches[WRONG].inputs, random.choice(known, len(batches[WRONG].labels)))
     # Classes that only the third batch had are in neither project, so they are not scored.
     others = {number: batch for number, batch in batches.items() if number != WRONG}
@@ -93,6 +93,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("streams", nargs="+")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--own-classes", action="store_true", help="Draw the labels from its own classes alone.")
     parser.add_argument("--keep", type=Path, help="Leave the projects in this folder.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -103,4 +104,4 @@ if __name__ == "__main__":
                 folder = (given.keep or Path(scratch)).absolute() / stream.replace("/", "-")
                 folder.mkdir(parents=True, exist_ok=True)
                 with chdir(folder):
-                    measure(stream, given.seed, folder)
+                    measure(stream, given.seed, given.own_classes, folder)

@@ -119,6 +119,11 @@ class Replay:
         head = self.method.head(state.weights, dict(state.statistics), run)
         return Replayed(replace(state, head=head), tuple(links), tuple(self._notes()))
 
+    @property
+    def _start_was_served(self) -> bool:
+        """Only then are the starting weights known to be more than random ones."""
+        return not any(one.is_merged for one in self._recorded[1:2])
+
     def _check_names(self, known: set[str]) -> None:
         changes = self.changes
         if unknown := changes.names.keys() - known:
@@ -137,7 +142,7 @@ class Replay:
         alpha, places = self.changes.alpha, [place for place, one in enumerate(links) if one.counts and one.merge]
         if not places and (alpha is not None or self.changes.method):
             raise ImmError("No task that is left was trained on, so there are no weights to merge.")
-        if not places and self._reads_network:
+        if not places and self._reads_network and not self._start_was_served:
             return links
         left_out = [place for place, one in enumerate(links) if one.name and not one.counts and one.is_merged]
         merges = {place: links[place].merge or MergeWeights() for place in places}
@@ -186,7 +191,7 @@ class Replay:
     def _what_remains(self, place: int, is_held: bool) -> str:
         one, later = self._recorded[place], [one for one in self._wanted[place + 1 :] if one.counts]
         if is_held:
-            has_others = any(other.counts and other.merge for other in self._wanted)
+            has_others = self._start_was_served or any(other.counts and other.merge for other in self._wanted)
             way = "--inputs takes them out too." if has_others else "No other task was trained on."
             return f"{one.name} is out of the class moments, but the weights trained on it stay in the network. {way}"
         if one.merge and any(other.merge for other in later):

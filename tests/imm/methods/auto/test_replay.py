@@ -5,6 +5,7 @@ from imm import ImmError, Posterior
 from imm.methods.auto.history import Contribution, MergeHistory, Relabel, SumHistory
 from imm.methods.auto.merging import MergeWeights
 from imm.methods.auto.method import Auto
+from imm.methods.auto.moments import FitDrift
 from imm.methods.auto.replay import Changes, Replay, parse_renames
 from imm.methods.method import State
 from imm.statistics.drift import Drift
@@ -92,6 +93,21 @@ def test_features_that_the_network_makes_keep_their_weights_unless_the_last_task
     # Once the task after it is left out too, nothing was measured under its weights.
     both = Replay(Auto(), middle.state, middle.history, Changes(without=(3,)))(derive)
     assert both.state.weights.mean["body"] == 10 and len(both.history) == 2
+
+
+@pytest.mark.parametrize(("untrained", "note"), [((1, 3), "--inputs takes them out"), ((2, 3), "No other task")])
+def test_the_only_trained_weights_can_leave_if_the_starting_ones_were_served(untrained, note):
+    before = replayed(Changes(), readings=[["last"]])
+    history = [one.without("trained") if place in untrained else one for place, one in enumerate(before.history)]
+    changes = Changes(without=tuple({1, 2, 3} - set(untrained)))
+    assert note in Replay(Auto(), before.state, history, changes)(derive).notes[0]
+
+    def with_inputs(recipe, *inputs):
+        is_drift = isinstance(recipe, FitDrift)
+        return Drift.fit(FEATURES[0], FEATURES[0] + 2, 1.0, 4).stored() if is_drift else recipe.derive(*inputs)
+
+    state = Replay(Auto(), before.state, history, changes, has_inputs=True)(with_inputs).state
+    assert state.weights.mean["body"] == (0 if 1 in untrained else 21.25)
 
 
 def test_joined_classes_end_the_trust_in_the_network():
