@@ -213,6 +213,9 @@ def _estimated(
     table = torch.stack([before.accuracy(inflation), after.accuracy(inflation, among=known), after.accuracy(inflation)])
     # Trained features fit their own examples too well, so a gain that their moments promise must first be measured.
     changes = (now - usual).clamp_max(0) if "drift" in new.state.own else now - usual
+    if len(new.served) > known:
+        # Other classes' examples understate the earlier ones' noise. The gain that this promises would hide crowding.
+        changes = torch.minimum(changes, now - after.accuracy(inflation, new.prior, among=known))
     estimates, champions, candidates = {}, {}, {}
     for row in old.served.nonzero().flatten().tolist():
         name, size = moments.classes[row], float(moments.sizes[row])

@@ -167,3 +167,15 @@ def test_a_rare_class_keeps_its_share_of_the_answers_on_steady_data():
     for seed in range(6):
         shares.append((learnt(model, gaussians(2, 1000, seed, **mix)).predict(inputs) == "c1").mean())
     assert 0 < max(shares) < 1.5 * min(shares), shares
+
+
+def test_the_record_of_the_first_classes_follows_their_crowding_by_later_ones():
+    random, model = np.random.default_rng(0), IncrementalClassifier(method="frozen")
+    centres, labels = 0.45 * random.normal(size=(40, 24)), np.arange(1600) % 40
+    rows = centres[labels] + random.normal(size=(1600, 24))
+    for batch in range(5):
+        model.partial_fit(rows[labels // 8 == batch], labels[labels // 8 == batch], accept=True)
+    first = np.arange(4000) % 8
+    measured = model.score(centres[first] + random.normal(size=(4000, 24)), first)
+    recorded = np.mean([model.records_[str(label)].accuracy for label in range(8)])
+    assert recorded == pytest.approx(measured, abs=0.1)
