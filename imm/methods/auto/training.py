@@ -47,9 +47,9 @@ class Train(Measurement):
     """The share of training images that are mirrored."""
     shifted: float = 0.2
     """Beyond this `shift`, the same classes have come with other inputs."""
-    replaced: float = 0.8
+    replaced: float = 0.6
     """Beyond this, the inputs lie in other directions, and the earlier ones need an anchor."""
-    anchor: tuple[float, float] = (0.8, 16.0)
+    anchor: tuple[float, float] = (0.1, 2.0)
     """The anchor's strength on the first layer, which has to adapt to the new inputs, and on the others."""
 
     def measure(self, lesson: Lesson, *inputs: Posterior) -> Posterior:
