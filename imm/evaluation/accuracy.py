@@ -11,8 +11,8 @@ from imm.data.passes import batch_size_for as batch_size_for
 from imm.data.passes import in_order
 from imm.data.stores import Inputs
 from imm.hardware import device_of, fast_products
+from imm.models.convolutions import fast_convolutions
 from imm.models.outputs import evaluating, logits_of
-from imm.models.small_maps import fast_small_maps
 from imm.training.losses import Softmaxes, restrictor
 
 
@@ -29,7 +29,7 @@ def logit_batches(model: nn.Module, examples: Examples) -> Iterator[tuple[Tensor
         with fast_products():
             return logits_of(model, inputs)
 
-    with evaluating(model), fast_small_maps(model):
+    with evaluating(model), fast_convolutions(model, fixed=True):
         yield from in_order(logits, examples, device_of(model))
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from imm.data.examples import Examples
 from imm.errors import ImmError
 from imm.hardware import device_of, fast_products, keep_freed_memory, pick_precision
+from imm.models.convolutions import fast_convolutions
 from imm.models.gradients import differentiable_recurrence, guard_batch_of_one, safe_narrow_strides
-from imm.models.small_maps import fast_small_maps
 from imm.seeds import derive_seed, seeded
 from imm.training.descent import Penalty, descent, make_optimizer, scheduled
 from imm.training.dropout import fast_dropout
@@ -73,7 +73,7 @@ def train(
         safe_narrow_strides(model),
         channels_last(model, optimizer, rehearse),
         fast_dropout(model),
-        fast_small_maps(model),
+        fast_convolutions(model),
         fast_products(),
     ):
         saved = None

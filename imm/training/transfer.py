@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from imm.errors import ImmError
+from imm.models.convolutions import fast_convolutions
 from imm.models.forwards import replaced_forward
 from imm.models.head import WEIGHT_LAYERS, call_order
 from imm.models.outputs import Inputs
-from imm.models.small_maps import fast_small_maps
 from imm.models.wrappers import eagerly
 from imm.training.dropout import dropout_mask
 
@@ -113,7 +113,7 @@ def _frozen_copy(layer: nn.Module, stack: ExitStack) -> Callable[[torch.dtype], 
         one: Any = copy.deepcopy(frozen).to(dtype)
         if isinstance(layer.weight, nn.Parameter):
             one.weight.data = torch.empty_like(layer.weight, dtype=dtype).copy_(one.weight)  # in training's layout
-        stack.enter_context(fast_small_maps(one))
+        stack.enter_context(fast_convolutions(one))
         return cast(nn.Module, one)
 
     return converted

@@ -15,9 +15,9 @@ from imm.data.stores import sha256
 from imm.errors import ImmError
 from imm.hardware import device_of
 from imm.models.classifier import features_in
+from imm.models.convolutions import fast_convolutions
 from imm.models.head import load_posterior
 from imm.models.outputs import Inputs, evaluating
-from imm.models.small_maps import fast_small_maps
 from imm.models.wrappers import eagerly
 from imm.posterior import Posterior, Tensors
 from imm.statistics.moments import Moments
@@ -133,7 +133,7 @@ class Reader:
             outputs: tuple[Tensor, Tensor] = read(model, inputs)
             return outputs
 
-        with read.attached(model), evaluating(model), eagerly(model), fast_small_maps(model):
+        with read.attached(model), evaluating(model), eagerly(model), fast_convolutions(model, fixed=True):
             outputs = [one for one, _ in in_order(call, examples, device)]
         features, logits = (torch.cat(one).float() for one in zip(*outputs, strict=True))
         if not features.sum().isfinite():

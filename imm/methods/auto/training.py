@@ -15,10 +15,10 @@ from imm.methods.auto.sample import Reader, seeded_subset
 from imm.methods.lesson import Lesson
 from imm.methods.method import Measurement
 from imm.models.classifier import NEVER, features_in
+from imm.models.convolutions import fast_convolutions
 from imm.models.features import Features
 from imm.models.head import call_order
 from imm.models.outputs import Inputs, evaluating, logits_of
-from imm.models.small_maps import fast_small_maps
 from imm.models.wrappers import eagerly
 from imm.posterior import Posterior
 from imm.statistics.covariance import estimate_covariances
@@ -159,7 +159,7 @@ class Train(Measurement):
 def _class_directions(lesson: Lesson, features: Features) -> tuple[Tensor, Tensor]:
     """The mean of some examples' features, and the direction from it to each class's mean."""
     examples, classes = seeded_subset(lesson.examples, 1024), int(lesson.examples.labels.max()) + 1
-    with evaluating(lesson.model), fast_small_maps(lesson.model):
+    with evaluating(lesson.model), fast_convolutions(lesson.model, fixed=True):
         outputs = in_order(partial(features, lesson.model), examples, lesson.device)
         read = torch.cat([one for (one, _), _ in outputs])
     sums = 1e-3 * torch.randn(classes, read.shape[1]).to(read)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from imm.models.small_maps import conv2d
+from imm.models.convolutions import conv2d
 from imm.statistics.fisher.products import add_row_squares, add_weight_squares, product_type
 
 Arguments = dict[str, Any]

@@ -1,17 +1,19 @@
-"""Convolutions on small feature maps as one matrix product, which a CPU runs up to three times as fast."""
+"""Wide convolutions as matrix products, where a CPU runs those faster."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 from torch import Tensor, nn
 
+from imm.models import winograd
 from imm.models.forwards import replaced_forward
 
+LEAST_CHANNEL_PAIRS = 2**12
 # Beyond these sizes, copying the image patches into a matrix costs more time than the matrix product saves.
 MOST_POSITIONS = 16
-LEAST_CHANNEL_PAIRS = 2**15
+LEAST_PAIRS_TO_COPY = 2**15
 
 Sides = tuple[int, ...]
 
@@ -24,23 +26,34 @@ def conv2d(
     padding: str | int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
+    filters: winograd.Filters | None = None,
 ) -> Tensor:
-    """torch's `conv2d`, by whichever way is faster."""
-    # The product's result is channels last, as torch's own would be only for such an input.
+    """torch's `conv2d`, by whichever way is fastest."""
+    # The products' result is channels last, as torch's own would be only for such an input.
     fits = (
         input.ndim == 4 and input.is_contiguous(memory_format=torch.channels_last) and input.shape[1] == weight.shape[1]
     )
-    if fits and groups == 1 and not isinstance(padding, str) and _is_wide(weight):
-        geometry = (input.shape[2:], weight.shape[2:], dilation, padding, stride)
-        if plan := _plan(*((one, one) if isinstance(one, int) else (one[0], one[-1]) for one in geometry)):
+    if fits and _is_wide(weight) and groups == 1 and not isinstance(padding, str):
+        given = (input.shape[2:], weight.shape[2:], dilation, padding, stride)
+        geometry = [(one, one) if isinstance(one, int) else (one[0], one[-1]) for one in given]
+        is_usual = geometry[1:] == [(3, 3), (1, 1), (1, 1), (1, 1)]
+        if is_usual and _keeps_digits(input, weight) and winograd.pays(input, weight, filters is not None):
+            return winograd.convolve(input, filters or partial(winograd.transformed, weight), bias)
+        if weight.shape[:2].numel() >= LEAST_PAIRS_TO_COPY and (plan := _plan(*geometry)):
             return _product(input, weight, bias, *plan)
     return nn.functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
 @contextmanager
-def fast_small_maps(model: nn.Module) -> Iterator[None]:
+def fast_convolutions(model: nn.Module, *, fixed: bool = False) -> Iterator[None]:
+    """With `fixed`, the weights neither change nor need gradients in the block, so each is transformed only once."""
+    remembered = cache(winograd.transformed)
+
     def forward(layer: nn.Conv2d, input: Tensor) -> Tensor:
-        return conv2d(input, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+        # Weights that are no parameter were computed, and may be other ones next time.
+        filters = partial(remembered, layer.weight) if fixed and isinstance(layer.weight, nn.Parameter) else None
+        geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
+        return conv2d(input, layer.weight, layer.bias, *geometry, filters)
 
     plain = (layer for layer in model.modules() if type(layer) is nn.Conv2d and layer.padding_mode == "zeros")
     with replaced_forward((layer for layer in plain if _is_wide(layer.weight)), forward):
@@ -48,7 +61,12 @@ def fast_small_maps(model: nn.Module) -> Iterator[None]:
 
 
 def _is_wide(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.shape[0] * weight.shape[1] >= LEAST_CHANNEL_PAIRS
+    return weight.is_cpu and weight.shape[:2].numel() >= LEAST_CHANNEL_PAIRS
+
+
+def _keeps_digits(input: Tensor, weight: Tensor) -> bool:
+    """Winograd's transforms magnify rounding, which bfloat16 cannot spare."""
+    return input.dtype == weight.dtype and weight.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
 
 
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None, sides: Sides, used: Tensor, sources: Tensor) -> Tensor:

@@ -5,15 +5,16 @@ import torch
 from torch import nn
 
 from imm import estimate_fisher
-from imm.models import small_maps
+from imm.models import convolutions
 
 
 @pytest.fixture
 def products(monkeypatch):
     """The calls that took the product, which narrow layers now may."""
-    calls, product = [], small_maps._product
-    monkeypatch.setattr(small_maps, "LEAST_CHANNEL_PAIRS", 1)
-    monkeypatch.setattr(small_maps, "_product", lambda *given: calls.append(given) or product(*given))
+    calls, product = [], convolutions._product
+    monkeypatch.setattr(convolutions, "LEAST_CHANNEL_PAIRS", 1)
+    monkeypatch.setattr(convolutions, "LEAST_PAIRS_TO_COPY", 1)
+    monkeypatch.setattr(convolutions, "_product", lambda *given: calls.append(given) or product(*given))
     return calls
 
 
@@ -32,7 +33,7 @@ def test_outputs_and_gradients_equal_torchs(products, seed):
         outputs = layer(inputs)
         return outputs, torch.autograd.grad(outputs.sin().sum(), [inputs, *layer.parameters()])
 
-    with small_maps.fast_small_maps(layer):
+    with convolutions.fast_convolutions(layer):
         found = run()
     torch.testing.assert_close(found, run())
     assert len(products) == 1
@@ -50,7 +51,7 @@ def test_outputs_and_gradients_equal_torchs(products, seed):
 )
 def test_other_convolutions_are_left_to_torch(products, options, side, layout):
     layer, inputs = nn.Conv2d(4, 4, 3, **options), torch.randn(2, 4, side, side).to(memory_format=layout)
-    with small_maps.fast_small_maps(layer):
+    with convolutions.fast_convolutions(layer):
         found = layer(inputs)
     assert torch.equal(found, layer(inputs)) and not products
 
