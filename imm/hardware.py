@@ -54,7 +54,9 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        # The larger size fits the head's covariance. glibc refuses it before release 2.35.
+        for size in (2**25, 2**26):
+            ctypes.CDLL(None).mallopt(mmap_threshold, size)
 
 
 @contextmanager

@@ -17,11 +17,14 @@ from safetensors.torch import save_file
 from torch import Size, Tensor
 
 from imm.errors import ImmError
+from imm.statistics.symmetric import from_triangles, side_of_triangle, triangles
 
 FORMAT_VERSION = 2
 GROUPS = ("mean", "fisher", "covariances", "moments", "variance", "readout")
 _INFER = ("<the last layer>",)
 _SMALL = 2**16
+_HALVED = "triangles"
+"""Where a file keeps those of the covariances that are symmetric to the last bit."""
 
 
 class _OpenFile:
@@ -55,6 +58,10 @@ class _InFile(NamedTuple):
     key: str
     shape: Size
 
+    def read(self) -> Tensor:
+        stored = self.file.read(self.key, self.shape)
+        return from_triangles(stored) if self.key.startswith(f"{_HALVED}/") else stored
+
 
 class Tensors(Mapping[str, Tensor]):
     """Named tensors that a posterior owns. Those in files are read on each access and not kept."""
@@ -64,7 +71,7 @@ class Tensors(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         item = self._items[name]
-        return item if isinstance(item, Tensor) else item.file.read(item.key, item.shape)
+        return item if isinstance(item, Tensor) else item.read()
 
     def __or__(self, other: "Tensors") -> "Tensors":
         return Tensors(self._items | other._items)
@@ -156,6 +163,9 @@ class Posterior:
             for name in getattr(self, group)
             if name not in self.tied or group not in ("mean", "fisher")
         }
+        for name in self.covariances:
+            if (blocks := tensors[f"covariances/{name}"]).ndim > 1 and blocks.equal(blocks.mT):
+                tensors[f"{_HALVED}/{name}"] = triangles(tensors.pop(f"covariances/{name}"))
         header = {name: getattr(self, name) for name in ("classes", "head", "count", "tied", "details")}
         # One metadata key, because safetensors writes several in a random order.
         metadata = {"imm": json.dumps({"format": FORMAT_VERSION, **header}, sort_keys=True)}
@@ -205,7 +215,10 @@ def _open(path: Path) -> Posterior:
     groups: dict[str, dict[str, _InFile]] = {group: {} for group in GROUPS}
     for key in file.tensors.keys():  # noqa: SIM118
         group, name = key.split("/", 1)
-        groups[group][name] = _InFile(file, key, Size(file.tensors.get_slice(key).get_shape()))
+        shape = file.tensors.get_slice(key).get_shape()
+        if group == _HALVED:
+            group, shape = "covariances", [*shape[:-1], *[side_of_triangle(shape[-1])] * 2]
+        groups[group][name] = _InFile(file, key, Size(shape))
     groups["mean"] |= {alias: groups["mean"][name] for alias, name in header["tied"].items() if name in groups["mean"]}
     return Posterior(**header | {group: Tensors(items) for group, items in groups.items()})
 

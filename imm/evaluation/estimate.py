@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import unpack
+from imm.statistics.symmetric import quadratic_form
 
 SAMPLES = 400
 
@@ -19,8 +19,7 @@ class Simulation:
         """
         self._centres = moments.means @ weight.T + bias
         self._centres.diagonal().sub_(optimism[: len(self._centres)])
-        covariance = weight @ unpack(moments.scatter, moments.width) @ weight.T / moments.counts.sum()
-        covariance = (covariance + covariance.T).double() / 2
+        covariance = (quadratic_form(moments.scatter, weight) / moments.counts.sum()).double()
         # It is singular, and rounding can make it indefinite.
         eigenvalues = torch.linalg.eigvalsh(covariance)
         covariance.diagonal().add_(2 * (-eigenvalues[0]).clamp_min(0) + 1e-6 * eigenvalues[-1].abs() + 1e-12)

@@ -9,7 +9,7 @@ from torch import nn
 
 from imm.data.examples import Examples, concatenate
 from imm.errors import ImmError
-from imm.hardware import fast_products
+from imm.hardware import fast_products, keep_freed_memory
 from imm.methods.lesson import Lesson
 from imm.methods.method import Derivation, Measurement, Recipe, TaskOutline
 from imm.models.head import add_classes, load_posterior
@@ -40,6 +40,7 @@ def measured(
 
     With `own_softmax`, an example competes only among its own task's classes. `facilities` go to the `Lesson`.
     """
+    keep_freed_memory()
     start = inputs[0]
     classes = tuple(dict.fromkeys([*start.classes, *(name for task in tasks for name in task.classes)]))
     position = {name: row for row, name in enumerate(classes)}

@@ -89,7 +89,8 @@ def estimate_covariances(
     for name, total in sums.items():
         if not total.div_(max(counts[name], 1)).isfinite().all():
             raise ImmError(f"The inputs of '{name}' hold NaN or infinity.")
-    return {name: total.cpu() for name, total in sums.items()}
+    # Exactly symmetric matrices are stored in half the space.
+    return {name: ((total + total.mT) / 2).cpu() for name, total in sums.items()}
 
 
 def in_blocks(rows: Tensor, blocks: int) -> Tensor:

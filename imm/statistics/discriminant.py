@@ -9,10 +9,34 @@ from torch import Tensor
 
 from imm.models.classifier import NEVER
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import unpack
+from imm.statistics.symmetric import upper_half
+
+
+class _Solver:
+    """A covariance's Cholesky factor. Several steps in a row solve for the same rows, so the latest are kept."""
+
+    def __init__(self, moments: Moments, ridge: float) -> None:
+        self.moments, self.ridge = moments, ridge
+        # Its transpose is itself, and in that layout LAPACK needs no copy.
+        covariance = upper_half(moments.scatter / moments.counts.sum(), moments.width).T
+        # With one example a class there is no spread within classes, and the means set the scale.
+        between = moments.means[moments.counts > 0].var(0, correction=0).mean()
+        variance = torch.maximum(covariance.diagonal().mean(), 1e-2 * between).clamp_min(1e-12)
+        covariance.diagonal().add_(ridge * variance)
+        self.factor: Tensor = torch.linalg.cholesky(covariance, out=covariance)
+        self._solved: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        for known, whitened in list(self._solved):
+            if torch.equal(known, rows):
+                return whitened
+        whitened = torch.linalg.solve_triangular(self.factor, rows.T, upper=False).T
+        self._solved.append((rows, whitened))
+        return whitened
+
 
 # A search for the ridge tries one on each side of the best.
-_latest: deque[tuple[float, Moments, Tensor]] = deque(maxlen=3)
+_latest: deque[_Solver] = deque(maxlen=3)
 
 
 @dataclass(frozen=True)
@@ -33,27 +57,24 @@ class Discriminant:
     def centre(self) -> Tensor:
         return self.served.to(self.moments.means) @ self.moments.means / self.served.sum().clamp_min(1)
 
-    @cached_property
+    @property
     def factor(self) -> Tensor:
-        """The covariance's Cholesky factor. Several steps in a row need the same one, so the latest are kept."""
-        moments = self.moments
-        for ridge, other, kept in list(_latest):
-            if ridge == self.ridge and other.equals(moments):
-                return kept
-        covariance = unpack(moments.scatter, moments.width).div_(moments.counts.sum())
-        # With one example a class there is no spread within classes, and the means set the scale.
-        between = moments.means[moments.counts > 0].var(0, correction=0).mean()
-        variance = torch.maximum(covariance.diagonal().mean(), 1e-2 * between).clamp_min(1e-12)
-        covariance.diagonal().add_(self.ridge * variance)
-        # Its transpose is itself, and LAPACK wants that layout.
-        factor: Tensor = torch.linalg.cholesky(covariance.T)
-        _latest.append((self.ridge, moments, factor))
-        return factor
+        """The covariance's Cholesky factor."""
+        return self._solver.factor
+
+    @cached_property
+    def _solver(self) -> _Solver:
+        """Several steps in a row need the same one."""
+        for solver in list(_latest):
+            if solver.ridge == self.ridge and solver.moments.equals(self.moments):
+                return solver
+        _latest.append(solver := _Solver(self.moments, self.ridge))
+        return solver
 
     def rows(self, spread: float) -> tuple[Tensor, Tensor]:
         """The weight and bias that give the scores. `spread` is as `left_out` measures it."""
         means = (self.moments.means - self.centre) * self.served[:, None]
-        whitened = self._whitened(means)
+        whitened = self._solver.whitened(means)
         weight = torch.linalg.solve_triangular(self.factor, whitened, upper=False, left=False)
         bias = self._allowance(spread, self.moments.sizes) - whitened.square().sum(1) / 2 - weight @ self.centre
         return weight, bias.masked_fill(~self.served, NEVER)
@@ -66,9 +87,9 @@ class Discriminant:
         The spread is an example's mean squared distance from its class.
         """
         moments, total = self.moments, self.moments.counts.sum()
-        points = self._whitened(features - self.centre)
+        points = self._solver.whitened(features - self.centre)
         # The last mean is the centre, whose distance is the constant that scores leave out.
-        means = torch.nn.functional.pad(self._whitened(moments.means - self.centre), (0, 0, 0, 1))
+        means = torch.nn.functional.pad(self._solver.whitened(moments.means - self.centre), (0, 0, 0, 1))
         own = points - means[labels]
         inflation = (moments.counts / (moments.counts - 1).clamp_min(1e-3))[labels, None]
         length = own.square().sum(1, keepdim=True)
@@ -82,10 +103,6 @@ class Discriminant:
         sizes = moments.sizes - torch.nn.functional.one_hot(labels, len(moments.classes))
         scores = (distances[:, -1:] - distances[:, :-1]) / 2 + self._allowance(spread, sizes)
         return scores.masked_fill(~self.served, NEVER), spread
-
-    def _whitened(self, rows: Tensor) -> Tensor:
-        whitened: Tensor = torch.linalg.solve_triangular(self.factor, rows.T, upper=False).T
-        return whitened
 
     @staticmethod
     def _allowance(spread: float, sizes: Tensor) -> Tensor:

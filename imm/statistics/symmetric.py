@@ -1,4 +1,7 @@
-"""Symmetric matrices kept as their upper half, in bands of rows."""
+"""Symmetric matrices kept as their upper half: a large one in bands of rows, and a stack of them as triangles."""
+
+import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,14 +19,32 @@ def pack(matrix: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, width: int) -> Tensor:
-    matrix, taken = packed.new_empty(width, width), 0
-    for start in range(0, width, BAND):
-        upper = matrix[start : start + BAND, start:]
-        band = packed[taken : taken + upper.numel()].view_as(upper)
-        matrix[start:, start : start + BAND] = band.T
-        upper.copy_(band)
-        taken += upper.numel()
+    matrix = upper_half(packed, width)
+    for start, band in _bands(packed, width):
+        matrix[start + BAND :, start : start + BAND] = band[:, BAND:].T
     return matrix
+
+
+def upper_half(packed: Tensor, width: int) -> Tensor:
+    """The matrix with arbitrary values below its diagonal, which is all that a factorisation needs."""
+    matrix = packed.new_empty(width, width)
+    for start, band in _bands(packed, width):
+        matrix[start : start + BAND, start:] = band
+    return matrix
+
+
+def trace(packed: Tensor, width: int) -> Tensor:
+    return torch.cat([band.diagonal() for _, band in _bands(packed, width)]).sum()
+
+
+def quadratic_form(packed: Tensor, rows: Tensor) -> Tensor:
+    """`rows @ matrix @ rows.T`, for half of the work."""
+    columns, halves = rows.T.contiguous(), []
+    for start, band in _bands(packed, len(columns)):
+        # The transpose adds the block on the diagonal a second time.
+        halves.append(band @ columns[start:] - band[:, :BAND] @ columns[start : start + BAND] / 2)
+    half = rows @ torch.cat(halves)
+    return half + half.T
 
 
 def packed_gram(rows: Tensor) -> Tensor:
@@ -31,3 +52,28 @@ def packed_gram(rows: Tensor) -> Tensor:
     columns = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % ROWS_ROUNDED_TO)).T.contiguous()
     starts = range(0, len(columns), PRODUCT_BAND)
     return torch.cat([pack(columns[start : start + PRODUCT_BAND] @ columns[start:].T) for start in starts])
+
+
+def triangles(stack: Tensor) -> Tensor:
+    """Each matrix's upper triangle, row by row."""
+    rows, columns = torch.triu_indices(*stack.shape[-2:])
+    return stack[..., rows, columns].contiguous()
+
+
+def from_triangles(halves: Tensor) -> Tensor:
+    side = side_of_triangle(halves.shape[-1])
+    stack, (rows, columns) = halves.new_empty(*halves.shape[:-1], side, side), torch.triu_indices(side, side)
+    stack[..., rows, columns] = stack[..., columns, rows] = halves
+    return stack
+
+
+def side_of_triangle(numbers: int) -> int:
+    return math.isqrt(2 * numbers)
+
+
+def _bands(packed: Tensor, width: int) -> Iterator[tuple[int, Tensor]]:
+    taken = 0
+    for start in range(0, width, BAND):
+        rows, columns = min(BAND, width - start), width - start
+        yield start, packed[taken : taken + rows * columns].view(rows, columns)
+        taken += rows * columns

@@ -72,3 +72,17 @@ def test_files_follow_the_umask(tmp_path):
     finally:
         os.umask(before)
     assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("side", [1, 2, 201])
+def test_symmetric_covariances_are_stored_as_half_and_come_back_whole(tmp_path, side):
+    torch.manual_seed(side)
+    lopsided = torch.randn(2, 3, side, side)
+    symmetric = lopsided + lopsided.mT
+    for name, blocks in {"whole": lopsided, "half": symmetric, "blend": symmetric.lerp(symmetric**2, 0.3)}.items():
+        Posterior({}, covariances={"weight": blocks}).save(tmp_path / name)
+        loaded = Posterior.load(tmp_path / name)
+        assert torch.equal(loaded.covariances["weight"], blocks)
+        assert loaded.shape("covariances", "weight") == blocks.shape
+        numbers = blocks.numel() if name == "whole" else 6 * side * (side + 1) // 2
+        assert 0 < (tmp_path / name).stat().st_size - 4 * numbers < 300

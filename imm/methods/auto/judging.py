@@ -27,7 +27,7 @@ from imm.posterior import Posterior
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.drift import Drift
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import unpack
+from imm.statistics.symmetric import trace
 
 # A class's record counts as at most this many examples, so that it follows what is measured now.
 LONGEST_RECORD = 200
@@ -93,7 +93,7 @@ class _Model:
         moments, shares = self.moments, sample.labels.bincount(minlength=len(self.served)) / len(sample)
         offset = sample.features.mean(0) - shares @ moments.means
         uncertainty = 1 / moments.sizes.clamp_min(1)
-        variance = unpack(moments.scatter, moments.width).trace() / (moments.counts @ (1 - uncertainty))
+        variance = trace(moments.scatter, moments.width) / (moments.counts @ (1 - uncertainty))
         noise = 1 / len(sample) + shares.square() @ uncertainty
         return float(offset.square().sum() / variance.clamp_min(1e-20) - noise)
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from imm.data.examples import Examples
 from imm.data.passes import in_order
@@ -30,6 +31,7 @@ MOST_REMEMBERED = 4
 # Several steps need the same features. They are forgotten together with the examples.
 _remembered: WeakKeyDictionary[object, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 _digest_at: dict[str, str] = {}
+_digest_of: Any = WeakIdKeyDictionary()
 
 
 def seeded_subset(examples: Examples, size: int) -> Examples:
@@ -43,12 +45,12 @@ def roles_in(preprocessing: Mapping[str, Any] | None) -> Sequence[str]:
 
 
 def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """A stored tensor is read and hashed only once."""
+    """A posterior's tensors never change, so each is read and hashed only once."""
 
     def digest(name: str) -> str:
-        if (place := cast(Tensors, tensors).place(name)) is None:
-            return sha256(tensors[name])
-        return _digest_at.get(place) or _digest_at.setdefault(place, sha256(tensors[name]))
+        place = cast(Tensors, tensors).place(name)
+        known, key = (_digest_at, place) if place else (_digest_of, tensors[name])
+        return str(known.get(key) or known.setdefault(key, sha256(tensors[name])))
 
     return {name: digest(name) for name in tensors}
 

@@ -4,7 +4,7 @@ import torch
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.drift import Drift
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import pack, packed_gram, unpack
+from imm.statistics.symmetric import pack, packed_gram, quadratic_form, trace, unpack
 
 
 def gaussians(count=90, width=7, classes=3):
@@ -118,3 +118,12 @@ def test_what_a_drift_cannot_predict_widens_the_covariance():
 def test_features_that_do_not_vary_give_no_drift():
     moments = Moments.measure("abc", *gaussians())
     assert_same(Drift.fit(torch.ones(3, 7), torch.ones(3, 7), 1.0, 8)(moments), moments)
+
+
+@pytest.mark.parametrize("width", [1, 64, 65, 200])
+def test_a_packed_matrix_gives_its_trace_and_quadratic_form(width):
+    torch.manual_seed(width)
+    examples, rows = torch.randn(9, width).double(), torch.randn(3, width).double()
+    matrix = examples.T @ examples
+    torch.testing.assert_close(trace(pack(matrix), width), matrix.trace())
+    torch.testing.assert_close(quadratic_form(pack(matrix), rows), rows @ matrix @ rows.T)
