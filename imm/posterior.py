@@ -1,7 +1,7 @@
 """A Gaussian posterior over a network's weights, and its file format."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import reduce
@@ -78,6 +78,10 @@ class Tensors(Mapping[str, Tensor]):
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Tensor]]]:
         return Tensors, (dict(self),)
+
+    def where(self, is_kept: Callable[[str], bool]) -> "Tensors":
+        """Those whose names pass, without reading any."""
+        return Tensors({name: item for name, item in self._items.items() if is_kept(name)})
 
     def place(self, name: str) -> str | None:
         """Where the tensor is stored, if it is. One place never holds two different tensors."""

@@ -12,6 +12,7 @@ from imm.errors import ImmError
 from imm.evaluation.predictor import Outputs, Predictor
 from imm.exporting.graph import Graph, Runtime, runtime_of, session_of
 from imm.exporting.intake import Intake
+from imm.models.convolutions import traced_as_products
 
 MOST_ROWS = 8
 """Larger requests go to torch, in batches of bounded size and with texts sorted by length."""
@@ -27,7 +28,8 @@ class OnnxPredictor(Predictor):
         """Takes some seconds. Raises `ImmError` if the model has no graph that answers as it does."""
         graph = Graph(predictor)
         with tempfile.TemporaryDirectory(prefix="imm-") as folder:
-            graph.onnx().save(file := Path(folder, "model.onnx"))
+            with traced_as_products(predictor.model):
+                graph.onnx().save(file := Path(folder, "model.onnx"))
             runtime = runtime_of(session_of(file))
         graph.check(runtime)
         return cls(predictor.model, predictor.preprocessing, predictor.classes, graph.intake, runtime)

@@ -1,10 +1,14 @@
 """Wide convolutions as matrix products, where a CPU runs those faster."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
 from imm.models import winograd
@@ -15,7 +19,19 @@ LEAST_CHANNEL_PAIRS = 2**12
 MOST_POSITIONS = 16
 LEAST_PAIRS_TO_COPY = 2**15
 
+# ONNX Runtime's own convolutions are better, except on maps as small as this.
+MOST_TRACED_POSITIONS = 4
+
 Sides = tuple[int, ...]
+
+
+class _Plan(NamedTuple):
+    sides: Sides
+    """The output's."""
+    cells: list[int]
+    """The kernel's cells that see more than padding."""
+    pixels: list[int]
+    """What each of those sees at each position. Pixels count from 1, and 0 is padding."""
 
 
 def conv2d(
@@ -40,7 +56,7 @@ def conv2d(
         if is_usual and _keeps_digits(input, weight) and winograd.pays(input, weight, filters is not None):
             return winograd.convolve(input, filters or partial(winograd.transformed, weight), bias)
         if weight.shape[:2].numel() >= LEAST_PAIRS_TO_COPY and (plan := _plan(*geometry)):
-            return _product(input, weight, bias, *plan)
+            return _product(input, weight, bias, plan)
     return nn.functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -55,9 +71,30 @@ def fast_convolutions(model: nn.Module, *, fixed: bool = False) -> Iterator[None
         geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
         return conv2d(input, layer.weight, layer.bias, *geometry, filters)
 
-    plain = (layer for layer in model.modules() if type(layer) is nn.Conv2d and layer.padding_mode == "zeros")
-    with replaced_forward((layer for layer in plain if _is_wide(layer.weight)), forward):
+    with replaced_forward((layer for layer in _plain_layers(model) if _is_wide(layer.weight)), forward):
         yield
+
+
+@contextmanager
+def traced_as_products(model: nn.Module) -> Iterator[None]:
+    """For tracing a graph that ONNX Runtime will run on a few images at a time."""
+
+    def forward(layer: Any, input: Tensor) -> Tensor:
+        plan = _plan(tuple(map(int, input.shape[-2:])), layer.kernel_size, layer.dilation, layer.padding, layer.stride)
+        if plan and math.prod(plan.sides) <= MOST_TRACED_POSITIONS and input.ndim == 4:
+            return _product(input, layer.weight, layer.bias, plan).contiguous()
+        return nn.Conv2d.forward(layer, input)
+
+    def suits(layer: nn.Conv2d) -> bool:
+        is_large = layer.weight.numel() >= 9 * LEAST_PAIRS_TO_COPY
+        return is_large and layer.groups == 1 and not isinstance(layer.padding, str)
+
+    with replaced_forward(filter(suits, _plain_layers(model)), forward):
+        yield
+
+
+def _plain_layers(model: nn.Module) -> Iterator[nn.Conv2d]:
+    return (layer for layer in model.modules() if type(layer) is nn.Conv2d and layer.padding_mode == "zeros")
 
 
 def _is_wide(weight: Tensor) -> bool:
@@ -69,28 +106,25 @@ def _keeps_digits(input: Tensor, weight: Tensor) -> bool:
     return input.dtype == weight.dtype and weight.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
 
 
-def _product(input: Tensor, weight: Tensor, bias: Tensor | None, sides: Sides, used: Tensor, sources: Tensor) -> Tensor:
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
     pixels = nn.functional.pad(input.flatten(2).mT, (0, 0, 1, 0))
-    rows = sources.flatten() + pixels.shape[1] * torch.arange(len(input))[:, None]
     cells = weight.flatten(2).mT
-    matrix = (cells if len(used) == cells.shape[1] else cells.index_select(1, used)).flatten(1)
-    patches = pixels.flatten(0, 1).index_select(0, rows.flatten()).view(len(input), *sides, matrix.shape[1])
-    return nn.functional.linear(patches, matrix, bias).permute(0, 3, 1, 2)
+    matrix = (cells if len(plan.cells) == cells.shape[1] else cells.index_select(1, torch.tensor(plan.cells))).flatten(
+        1
+    )
+    patches = pixels.index_select(1, torch.tensor(plan.pixels)).view(-1, matrix.shape[1])
+    return nn.functional.linear(patches, matrix, bias).view(-1, *plan.sides, len(matrix)).permute(0, 3, 1, 2)
 
 
 @lru_cache(maxsize=256)
-def _plan(
-    sides: Sides, kernel: Sides, dilation: Sides, padding: Sides, stride: Sides
-) -> tuple[Sides, Tensor, Tensor] | None:
-    """For a small output: its sides, the kernel's cells that see more than padding, and the pixel that each sees.
-
-    Pixels count from 1, and 0 is padding.
-    """
+def _plan(sides: Sides, kernel: Sides, dilation: Sides, padding: Sides, stride: Sides) -> _Plan | None:
+    """None unless the output is small. It holds no tensors, since those that are made while tracing have no values."""
     height, width = ((sides[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1 for i in (0, 1))
     if min(height, width) < 1 or height * width > MOST_POSITIONS:
         return None
-    with torch.inference_mode(False):
-        pixels = torch.arange(1, 1 + sides[0] * sides[1], dtype=torch.float64).view(1, *sides)
-        sources = nn.functional.unfold(pixels, kernel, dilation, padding, stride).T.long()
-        used = sources.any(0).nonzero().flatten()
-        return (height, width), used, sources[:, used]
+    pixels = np.pad(np.arange(1, 1 + sides[0] * sides[1]).reshape(sides), [(one, one) for one in padding])
+    spans = [apart * (cells - 1) + 1 for apart, cells in zip(dilation, kernel, strict=True)]
+    windows = sliding_window_view(pixels, spans)[:: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+    seen = windows.reshape(height * width, -1)
+    used = seen.any(0)
+    return _Plan((height, width), used.nonzero()[0].tolist(), seen[:, used].flatten().tolist())

@@ -4,16 +4,17 @@ import ast
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.metadata import packages_distributions, version
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, cast
 from urllib.parse import urlsplit
 
 import mlflow.pyfunc
-from mlflow.models import ModelSignature
+from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from imm.data.kind import Preprocessing
@@ -21,17 +22,18 @@ from imm.data.preprocessing import preprocessing_from_json
 from imm.evaluation.predictor import served_classes
 from imm.factories import source_files
 from imm.models.catalogue import locate
-from imm.posterior import Posterior
+from imm.posterior import Posterior, Tensors
 from imm_flows.projects import bundle, served
 from imm_flows.projects.versions import MODEL_FOLDER
 from imm_flows.steps.network import Network
 from imm_flows.steps.step import Step, Values
 from imm_flows.steps.work import Work
-from imm_flows.store.records import FILE_TAG, STEPS_EXPERIMENT, Refs, file_digest
-from imm_flows.store.store import DamagedError, Store
+from imm_flows.store.records import SOURCE_TAG, STEPS_EXPERIMENT, Refs, json_digest
+from imm_flows.store.store import DamagedError
 
 LEAST_FOR_ONNX = 1_000_000
 """With fewer weights, ONNX Runtime saves too little to be worth the seconds that tracing adds to loading."""
+_DATA = f"{MODEL_FOLDER}/data/imm"
 
 
 class Package(Step):
@@ -54,14 +56,11 @@ class Package(Step):
             warnings.filterwarnings("ignore", ".*input example")  # one would be a user's example, kept
             data = Path(scratch) / "imm"
             (data / served.SOURCE).mkdir(parents=True)
-            for name, part in zip(served.TENSORS, _parts(posterior), strict=True):
-                part.save(data / name)
             arguments, library = self.network.arguments(), bundle.private_name()
             if self.network.is_users_code:
                 arguments["name"] = bundle.write_source(data / served.SOURCE, self.network.name, library)
             settings = {"network": arguments, "device": "cpu" if self.on_cpu else "auto"}
             (data / served.SETTINGS).write_text(json.dumps(settings))
-            bundle.write_library(data / served.LIBRARY, library)
             # Python imports a module once, so the loader too needs a name that no other release has.
             loader = Path(scratch) / f"{library}_loader.py"
             loader.write_bytes(bundle.importing(library, Path(served.__file__)))
@@ -75,9 +74,21 @@ class Package(Step):
                 pip_requirements=self._requirements(preprocessing, is_large),
                 metadata={"classes": list(served_classes(posterior).values()), "columns": preprocessing.describe()},
             )
-        for artifact in (f"{MODEL_FOLDER}/data/imm/{name}" for name in served.TENSORS):
-            _share(work.store, work.run.folder / artifact, artifact)
+        self._add_files(work, posterior, library)
         return {"weights": [ref.digest for ref in self.weights]}
+
+    def _add_files(self, work: Work, posterior: Posterior, library: str) -> None:
+        """These go in after MLflow has made the folder, since it would copy them."""
+        parts, folder = _parts(posterior), work.run.folder / MODEL_FOLDER
+        files = [(ref.digest, work.load((ref,))) for ref in self.weights]
+        holders = {name: digest for digest, one in files for name in (*one.mean, *one.readout)}
+        for name, part in zip(served.TENSORS[:-1], parts[:-1], strict=True):
+            _share(work, name, {tensor: holders[tensor] for tensor in (*part.mean, *part.readout)}, part.save)
+        parts[-1].save(work.run.folder / _DATA / served.TENSORS[-1])
+        _share(work, served.LIBRARY, library, partial(bundle.write_library, name=library))
+        described = Model.load(folder)
+        described.model_size_bytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        described.save(folder / "MLmodel")
 
     def _requirements(self, preprocessing: Preprocessing, with_onnx: bool) -> list[str]:
         names = ["torch", "torchvision", "safetensors", "pandas", "numpy", "pillow", *preprocessing.requirements]
@@ -104,8 +115,8 @@ def _parts(posterior: Posterior) -> tuple[Posterior, Posterior, Posterior]:
     """Only what answering needs, split by how often it changes, so that versions can share files."""
     tied = {*posterior.tied, *posterior.tied.values()}
     last = {name: posterior.mean[name] for name in posterior.head if name in posterior.mean and name not in tied}
-    backbone = {name: tensor for name, tensor in posterior.mean.items() if name not in last}
-    features = {name: tensor for name, tensor in posterior.readout.items() if name.startswith("features.")}
+    backbone = cast(Tensors, posterior.mean).where(lambda name: name not in last)
+    features = cast(Tensors, posterior.readout).where(lambda name: name.startswith("features."))
     head = {name: posterior.readout[name] for name in posterior.readout if name not in features}
     details = {
         name: posterior.details[name] for name in ("preprocessing", "readings", "unserved") if name in posterior.details
@@ -117,14 +128,16 @@ def _parts(posterior: Posterior) -> tuple[Posterior, Posterior, Posterior]:
     )
 
 
-def _share(store: Store, file: Path, artifact: str) -> None:
-    """Turn the file into a hard link, if an earlier version has the same one on this disk."""
-    condition = f"tags.`{FILE_TAG}{artifact}` = '{file_digest(file)}' and attributes.status = 'FINISHED'"
+def _share(work: Work, name: str, source: object, write: Callable[[Path], None]) -> None:
+    """Make the file a hard link to an earlier version's that has the same source, or else write it."""
+    store, artifact = work.store, f"{_DATA}/{name}"
+    work.run.tags[SOURCE_TAG + name] = digest = json_digest(source)
+    condition = f"tags.`{SOURCE_TAG}{name}` = '{digest}' and attributes.status = 'FINISHED'"
     for earlier in islice(store.search([store.experiment(STEPS_EXPERIMENT)], condition, 1), 1):
         if urlsplit(earlier.info.artifact_uri).scheme in ("file", ""):
-            with suppress(DamagedError, OSError):  # then, or on a disk without links, the copy stays
-                (link := file.with_suffix(".link")).hardlink_to(store.file(earlier, artifact))
-                link.replace(file)
+            with suppress(DamagedError, OSError):  # some disks have no links
+                return (work.run.folder / artifact).hardlink_to(store.file(earlier, artifact))
+    write(work.run.folder / artifact)
 
 
 def _signature(preprocessing: Preprocessing, has_novelty: bool) -> ModelSignature:

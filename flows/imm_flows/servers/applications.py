@@ -13,10 +13,13 @@ from imm_flows.startup import collect_rarely
 def prefect() -> object:
     collect_rarely()
     from prefect.server.api.server import create_app
+    from starlette.testclient import TestClient
 
     application = create_app()
     # A browser keeps the part after `#` when it is forwarded, and that part names MLflow's page.
     application.router.routes.insert(0, Route(f"{REDIRECT}/", lambda _: RedirectResponse(last_mlflow_address())))
+    # Routes are built when a request first passes them. This builds them all while the client is still importing.
+    TestClient(application).get("/api/none")
     return application
 
 

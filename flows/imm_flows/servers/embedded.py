@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
 
 from imm_flows.servers.process import HOST, Server, free_port
@@ -52,6 +53,9 @@ def _starting_prefect(port: int, ui: bool, scheduling: bool) -> Iterator[Startin
         ) as server:
 
             def ready() -> Server:
+                if not (ui or (home / "created").exists()):
+                    # Creating the database takes seconds, and a first flow is about to need this for training.
+                    import_module("torch._dynamo")
                 server.wait_until_healthy("/api/health")
                 (home / "created").touch()
                 until_ready.close()

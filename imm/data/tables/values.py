@@ -69,7 +69,10 @@ def needs_mark(column: pd.Series) -> bool:
 def parse_numbers(column: pd.Series, mark: str) -> Parsed:
     """`mark` settles cells such as 1,234, unless the column itself shows its decimal mark."""
     if not needs_mark(column):
-        return Parsed(column.to_numpy(np.float64, na_value=np.nan), np.zeros(len(column), bool))
+        # Asking for NaN makes pandas look for blanks, which for one row takes longer than all the rest.
+        is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub"
+        values = np.asarray(column.array, np.float64) if is_plain else column.to_numpy(np.float64, na_value=np.nan)
+        return Parsed(values, np.zeros(len(column), bool))
     places, distinct = pd.factorize(_present(column))
     text = _bare(pd.Series(distinct, dtype="string")).replace({"true": "1", "false": "0"})
     if mark := _shown_mark(text) or mark:

@@ -63,3 +63,15 @@ def test_the_fisher_is_the_same_through_products(request):
     expected, calls = estimate_fisher(model, batches), request.getfixturevalue("products")
     torch.testing.assert_close(estimate_fisher(model, batches), expected)
     assert calls
+
+
+def test_a_traced_graph_takes_any_number_of_images_through_products(products):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, 1, 1), nn.Flatten())
+    with convolutions.traced_as_products(model):
+        program = torch.export.export(
+            model, (torch.randn(3, 3, 8, 8),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+        )
+    images = torch.randn(5, 3, 8, 8)
+    torch.testing.assert_close(program.module()(images), model(images))
+    assert len(products) == 2
