@@ -34,7 +34,8 @@ def pays(input: Tensor, weight: Tensor, has_filters: bool) -> bool:
     (images, _, height, width), tile = input.shape, _tile_for(input)
     patches = images * -(-height // tile) * -(-width // tile)
     cost = patches * (1 + PATCH_COST / min(weight.shape[:2])) + (0 if has_filters else FILTER_COST)
-    trains = weight.requires_grad and torch.is_grad_enabled()
+    # The Fisher's stand-in for a weight is no parameter, and its gradient is never asked for.
+    trains = isinstance(weight, nn.Parameter) and weight.requires_grad and torch.is_grad_enabled()
     return bool((tile + 2) ** 2 * cost < 9 * images * height * width * (TRAINING_COST if trains else 1))
 
 
