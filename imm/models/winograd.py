@@ -6,7 +6,7 @@ the output. Each of those steps is a matrix product. In float32 the result is wi
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 # Transforming a patch and its tile takes about as long as this many channels of the product between them.
 PATCH_COST = 200
 # Transforming the filters takes about as long as multiplying them by this many patches.
-FILTER_COST = 40
+FILTER_COST = 25
 # A plain convolution's gradient for its weights is slow, so it costs this much more in training.
 TRAINING_COST = 1.4
 
@@ -34,15 +34,14 @@ def pays(input: Tensor, weight: Tensor, has_filters: bool) -> bool:
     (images, _, height, width), tile = input.shape, _tile_for(input)
     patches = images * -(-height // tile) * -(-width // tile)
     cost = patches * (1 + PATCH_COST / min(weight.shape[:2])) + (0 if has_filters else FILTER_COST)
-    # The Fisher's stand-in for a weight is no parameter, and its gradient is never asked for.
-    trains = isinstance(weight, nn.Parameter) and weight.requires_grad and torch.is_grad_enabled()
+    trains = weight.requires_grad and torch.is_grad_enabled()
     return bool((tile + 2) ** 2 * cost < 9 * images * height * width * (TRAINING_COST if trains else 1))
 
 
 def transformed(weight: Tensor, tile: int) -> Tensor:
     """As [points, inputs, outputs]."""
-    cells = weight.permute(2, 3, 1, 0)
-    return (_transforms(tile, weight.dtype).filter @ cells.reshape(9, -1)).view(-1, *cells.shape[2:])
+    cells = weight.flatten(2).mT.contiguous()
+    return _times_each(_transforms(tile, weight.dtype).filter, cells).permute(1, 2, 0)
 
 
 def convolve(input: Tensor, filters: Filters, bias: Tensor | None) -> Tensor:
@@ -51,11 +50,30 @@ def convolve(input: Tensor, filters: Filters, bias: Tensor | None) -> Tensor:
     transforms, weight = _transforms(tile, input.dtype), filters(tile)
     pixels = nn.functional.pad(input.flatten(2).mT, (0, 0, 1, 0)).flatten(0, 1)
     patches = pixels.index_select(0, _sources(images, height, width, tile)).view(-1, len(weight), channels)
-    products = torch.bmm(_times_each(transforms.patch, patches).transpose(0, 1), weight)
+    products = _Products.apply(_times_each(transforms.patch, patches).transpose(0, 1), weight)
     tiles = _times_each(transforms.product, products.transpose(0, 1))
     rows = tiles.view(images, -(-height // tile), -1, tile, tile, weight.shape[2]).transpose(2, 3)
     output = rows.flatten(3, 4).flatten(1, 2)[:, :height, :width].contiguous()
     return (output if bias is None else output + bias).permute(0, 3, 1, 2)
+
+
+class _Products(torch.autograd.Function):
+    """`torch.bmm`, whose own gradient for the filters would have to be copied into their layout."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(patches: Tensor, filters: Tensor) -> Tensor:
+        return torch.bmm(patches, filters)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (gradient,), (patches, filters), wanted = gradients, ctx.saved_tensors, ctx.needs_input_grad
+        return gradient @ filters.mT if wanted[0] else None, (gradient.mT @ patches).mT if wanted[1] else None
 
 
 def _tile_for(input: Tensor) -> int:

@@ -165,7 +165,9 @@ class _Interceptor(TorchFunctionMode):
         stand_in = weight.detach()
         if function is F.conv2d and self.tracer.strategy == Strategy.VMAP_CHANNELS_LAST:
             stand_in = stand_in.to(memory_format=torch.channels_last)
-        stand_ins = {"weight": stand_in.requires_grad_()} | ({} if bias is None else {"bias": bias.detach()})
+        # The output has to be in the graph, but the weight's own gradient is never asked for.
+        stand_in.requires_grad_(not arguments["input"].requires_grad)
+        stand_ins = {"weight": stand_in} | ({} if bias is None else {"bias": bias.detach()})
         output = rule.run(function, arguments | stand_ins)
         version = arguments["input"]._version
 
