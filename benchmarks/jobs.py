@@ -1,6 +1,6 @@
 """Whole jobs, each beside what users would pick instead, with the accuracy that each reaches.
 
-    python -m benchmarks.jobs [JOB...] [--precisions auto,float32] [--part test] [--batches N]
+    python -m benchmarks.jobs [JOB...] [--precisions auto,float32] [--rounds N] [--part test] [--batches N]
 
 A command and its peer are timed from the start of their processes, and a library's job from the end of its imports.
 Scoring is not timed. `benchmarks.serving` times the registered model, and `python -m benchmarks fisher` the Fisher.
@@ -146,12 +146,23 @@ JOBS = {
 }
 
 
+def rows_of(rounds):
+    """Each ratio is taken within a round, since a shared machine's speed changes between them."""
+    for own in zip(*rounds, strict=True):
+        names, *figures = zip(*own, strict=True)
+        ratios = sorted(results[-1].seconds / one.seconds for results, one in zip(rounds, own, strict=True))
+        spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if ratios[0] < ratios[-1] else ""
+        medians = ("" if None in values else f"{median(values):.1f}" for values in figures)
+        yield [names[0], *medians, f"{median(ratios):.2f}×{spread}"]
+
+
 def main():
     from benchmarks.timing import print_table  # It imports torch, which a peer's process must not wait for.
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", metavar="JOB", choices=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--precisions", default="auto,float32")
+    parser.add_argument("--rounds", type=int, default=1, help="run the contestants in turn, and give medians")
     parser.add_argument("--part", choices=["val", "test"], default="val")
     parser.add_argument("--batches", type=int, help="only the first so many, for a quick trial")
     parser.add_argument("--every", type=int, default=1, help="only every so many examples, likewise")
@@ -165,11 +176,9 @@ def main():
             continue
         batches = [one[:: given.every] for one in batches_of(stream)[: given.batches]]
         scored = read_part(stream.split("/")[0], given.part)[:: given.every]
-        results = list(job(batches, scored, given.precisions.split(",")))
+        rounds = [list(job(batches, scored, given.precisions.split(","))) for _ in range(given.rounds)]
         columns = ["contestant", "seconds", "CPU seconds", "accuracy", "stored MB", "as fast as the last"]
-        cells = [[one.name, *("" if value is None else f"{value:.1f}" for value in one[1:])] for one in results]
-        ratios = [f"{results[-1].seconds / one.seconds:.2f}×" for one in results]
-        print_table(f"{name}: {stream}.", columns, [[*row, ratio] for row, ratio in zip(cells, ratios, strict=True)])
+        print_table(f"{name}: {stream}.", columns, list(rows_of(rounds)))
 
 
 if __name__ == "__main__":

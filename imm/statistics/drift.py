@@ -7,7 +7,7 @@ from torch import Tensor
 
 from imm.posterior import Posterior
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import pack, unpack
+from imm.statistics.symmetric import add_to_diagonal, packed_gram, unpack
 
 _LARGE = ("basis", "slopes", "noise")
 
@@ -59,13 +59,12 @@ class Drift:
 
     def __call__(self, moments: Moments) -> Moments:
         basis, slopes, offset, noise, rest = (one.to(moments.means) for one in list(vars(self).values())[:-1])
-        scatter, examples = unpack(moments.scatter, moments.width), moments.counts.sum()
-        along = scatter @ basis
-        half = (along + slopes.T @ (basis.T @ along) / 2) @ slopes
-        scatter += half + half.T + examples * noise.T @ noise
-        scatter.diagonal().add_(examples * rest)
+        along, examples = unpack(moments.scatter, moments.width) @ basis, moments.counts.sum()
+        half = along.T + (along.T @ basis) @ slopes / 2
+        scatter = packed_gram(torch.cat([half, slopes, examples * noise]), torch.cat([slopes, half, noise]))
+        add_to_diagonal(scatter.add_(moments.scatter), examples * rest)
         means = (moments.means + moments.means @ basis @ slopes + offset) * (moments.counts > 0)[:, None]
-        return replace(moments, means=means, scatter=pack(scatter))
+        return replace(moments, means=means, scatter=scatter)
 
 
 def _principal(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:

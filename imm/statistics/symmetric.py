@@ -33,6 +33,11 @@ def upper_half(packed: Tensor, width: int) -> Tensor:
     return matrix
 
 
+def add_to_diagonal(packed: Tensor, values: Tensor) -> None:
+    for start, band in _bands(packed, len(values)):
+        band.diagonal().add_(values[start : start + BAND])
+
+
 def trace(packed: Tensor, width: int) -> Tensor:
     return torch.cat([band.diagonal() for _, band in _bands(packed, width)]).sum()
 
@@ -47,11 +52,12 @@ def quadratic_form(packed: Tensor, rows: Tensor) -> Tensor:
     return half + half.T
 
 
-def packed_gram(rows: Tensor) -> Tensor:
-    """`pack(rows.T @ rows)`, for little more than half of the work."""
-    columns = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % ROWS_ROUNDED_TO)).T.contiguous()
-    starts = range(0, len(columns), PRODUCT_BAND)
-    return torch.cat([pack(columns[start : start + PRODUCT_BAND] @ columns[start:].T) for start in starts])
+def packed_gram(rows: Tensor, others: Tensor | None = None) -> Tensor:
+    """`pack(rows.T @ rows)`, or `pack(rows.T @ others)` if that is symmetric, for little more than half of the work."""
+    left = torch.nn.functional.pad(rows, padding := (0, 0, 0, -len(rows) % ROWS_ROUNDED_TO)).T.contiguous()
+    right = left.T if others is None else torch.nn.functional.pad(others, padding)
+    starts = range(0, len(left), PRODUCT_BAND)
+    return torch.cat([pack(left[start : start + PRODUCT_BAND] @ right[:, start:]) for start in starts])
 
 
 def triangles(stack: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib.metadata import packages_distributions, version
 from functools import partial
+from importlib.metadata import packages_distributions, version
 from itertools import islice
 from pathlib import Path
 from typing import ClassVar, cast

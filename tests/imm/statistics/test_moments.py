@@ -127,3 +127,15 @@ def test_a_packed_matrix_gives_its_trace_and_quadratic_form(width):
     matrix = examples.T @ examples
     torch.testing.assert_close(trace(pack(matrix), width), matrix.trace())
     torch.testing.assert_close(quadratic_form(pack(matrix), rows), rows @ matrix @ rows.T)
+
+
+@pytest.mark.parametrize("width", [5, 70, 600])
+def test_a_drift_carries_the_scatter_as_its_matrix_does(width):
+    torch.manual_seed(width)
+    features = torch.randn(40, width).double()
+    moments = Moments.measure("ab", features, torch.arange(40) % 2)
+    drift = Drift.fit(features, features.tanh().roll(1, 1), 1.0, 16)
+    matrix = torch.eye(width).double() + drift.basis @ drift.slopes
+    noise = drift.noise.T @ drift.noise + drift.rest.diag()
+    expected = matrix.T @ unpack(moments.scatter, width) @ matrix + 40 * noise
+    torch.testing.assert_close(unpack(drift(moments).scatter, width), expected)
