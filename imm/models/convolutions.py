@@ -89,7 +89,7 @@ def traced_as_products(model: nn.Module) -> Iterator[None]:
         is_large = layer.weight.numel() >= 9 * LEAST_PAIRS_TO_COPY
         return is_large and layer.groups == 1 and not isinstance(layer.padding, str)
 
-    with replaced_forward(filter(suits, _plain_layers(model)), forward):
+    with replaced_forward((layer for layer in _plain_layers(model) if suits(layer)), forward):
         yield
 
 

@@ -27,10 +27,10 @@ class _Solver:
         self._solved: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
 
     def whitened(self, rows: Tensor) -> Tensor:
-        for known, whitened in list(self._solved):
+        for known, kept in list(self._solved):
             if torch.equal(known, rows):
-                return whitened
-        whitened = torch.linalg.solve_triangular(self.factor, rows.T, upper=False).T
+                return kept
+        whitened: Tensor = torch.linalg.solve_triangular(self.factor, rows.T, upper=False).T
         self._solved.append((rows, whitened))
         return whitened
 

@@ -136,7 +136,8 @@ def _share(work: Work, name: str, source: object, write: Callable[[Path], None])
     for earlier in islice(store.search([store.experiment(STEPS_EXPERIMENT)], condition, 1), 1):
         if urlsplit(earlier.info.artifact_uri).scheme in ("file", ""):
             with suppress(DamagedError, OSError):  # some disks have no links
-                return (work.run.folder / artifact).hardlink_to(store.file(earlier, artifact))
+                (work.run.folder / artifact).hardlink_to(store.file(earlier, artifact))
+                return
     write(work.run.folder / artifact)
 
 

@@ -48,9 +48,9 @@ def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """A posterior's tensors never change, so each is read and hashed only once."""
 
     def digest(name: str) -> str:
-        place = cast(Tensors, tensors).place(name)
-        known, key = (_digest_at, place) if place else (_digest_of, tensors[name])
-        return str(known.get(key) or known.setdefault(key, sha256(tensors[name])))
+        if place := cast(Tensors, tensors).place(name):
+            return _digest_at.get(place) or _digest_at.setdefault(place, sha256(tensors[name]))
+        return str(_digest_of.get(tensor := tensors[name]) or _digest_of.setdefault(tensor, sha256(tensor)))
 
     return {name: digest(name) for name in tensors}
 
