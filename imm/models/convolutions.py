@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from imm.models import winograd
 from imm.models.forwards import replaced_forward
@@ -45,17 +46,13 @@ def conv2d(
     filters: winograd.Filters | None = None,
 ) -> Tensor:
     """torch's `conv2d`, by whichever way is fastest."""
-    # The products' result is channels last, as torch's own would be only for such an input.
-    fits = (
-        input.ndim == 4 and input.is_contiguous(memory_format=torch.channels_last) and input.shape[1] == weight.shape[1]
-    )
-    if fits and _is_wide(weight) and groups == 1 and not isinstance(padding, str):
-        given = (input.shape[2:], weight.shape[2:], dilation, padding, stride)
-        geometry = [(one, one) if isinstance(one, int) else (one[0], one[-1]) for one in given]
-        is_usual = geometry[1:] == [(3, 3), (1, 1), (1, 1), (1, 1)]
+    if _is_wide(weight) and groups == 1 and not isinstance(padding, str) and _suits_products(input, weight):
+        kernel, dilation, padding, stride = map(_both_sides, (weight.shape[2:], dilation, padding, stride))
+        is_usual = kernel == (3, 3) and dilation == padding == stride == (1, 1)
         if is_usual and _keeps_digits(input, weight) and winograd.pays(input, weight, filters is not None):
             return winograd.convolve(input, filters or partial(winograd.transformed, weight), bias)
-        if weight.shape[:2].numel() >= LEAST_PAIRS_TO_COPY and (plan := _plan(*geometry)):
+        is_very_wide = weight.shape[:2].numel() >= LEAST_PAIRS_TO_COPY
+        if is_very_wide and (plan := _plan(tuple(input.shape[2:]), kernel, dilation, padding, stride)):
             return _product(input, weight, bias, plan)
     return nn.functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
@@ -86,7 +83,7 @@ def traced_as_products(model: nn.Module) -> Iterator[None]:
         return nn.Conv2d.forward(layer, input)
 
     def suits(layer: nn.Conv2d) -> bool:
-        is_large = layer.weight.numel() >= 9 * LEAST_PAIRS_TO_COPY
+        is_large = layer.weight.shape[:2].numel() >= LEAST_PAIRS_TO_COPY and layer.kernel_size != (1, 1)
         return is_large and layer.groups == 1 and not isinstance(layer.padding, str)
 
     with replaced_forward((layer for layer in _plain_layers(model) if suits(layer)), forward):
@@ -101,6 +98,19 @@ def _is_wide(weight: Tensor) -> bool:
     return weight.is_cpu and weight.shape[:2].numel() >= LEAST_CHANNEL_PAIRS
 
 
+def _suits_products(input: Tensor, weight: Tensor) -> bool:
+    """A compiler, `torch.func` and forward-mode gradients are left with torch's own convolution, which they know."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    # The products' result is channels last, as torch's own would be only for such an input.
+    is_channels_last = input.ndim == 4 and input.is_contiguous(memory_format=torch.channels_last)
+    return is_channels_last and input.shape[1] == weight.shape[1]
+
+
+def _both_sides(given: int | Sequence[int]) -> Sides:
+    return (given, given) if isinstance(given, int) else (given[0], given[-1])
+
+
 def _keeps_digits(input: Tensor, weight: Tensor) -> bool:
     """Winograd's transforms magnify rounding, which bfloat16 cannot spare."""
     return input.dtype == weight.dtype and weight.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
@@ -109,9 +119,9 @@ def _keeps_digits(input: Tensor, weight: Tensor) -> bool:
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
     pixels = nn.functional.pad(input.flatten(2).mT, (0, 0, 1, 0))
     cells = weight.flatten(2).mT
-    matrix = (cells if len(plan.cells) == cells.shape[1] else cells.index_select(1, torch.tensor(plan.cells))).flatten(
-        1
-    )
+    if len(plan.cells) < cells.shape[1]:
+        cells = cells.index_select(1, torch.tensor(plan.cells))
+    matrix = cells.flatten(1)
     patches = pixels.index_select(1, torch.tensor(plan.pixels)).view(-1, matrix.shape[1])
     return nn.functional.linear(patches, matrix, bias).view(-1, *plan.sides, len(matrix)).permute(0, 3, 1, 2)
 

@@ -60,15 +60,10 @@ def convolve(input: Tensor, filters: Filters, bias: Tensor | None) -> Tensor:
 class _Products(torch.autograd.Function):
     """`torch.bmm`, whose own gradient for the filters would have to be copied into their layout."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(patches: Tensor, filters: Tensor) -> Tensor:
+    def forward(ctx: Any, patches: Tensor, filters: Tensor) -> Tensor:
+        ctx.save_for_backward(patches, filters)
         return torch.bmm(patches, filters)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -17,7 +17,7 @@ class _Solver:
 
     def __init__(self, moments: Moments, ridge: float) -> None:
         self.moments, self.ridge = moments, ridge
-        # Its transpose is itself, and in that layout LAPACK needs no copy.
+        # The transpose has the filled half where LAPACK reads it, and the layout in which it needs no copy.
         covariance = upper_half(moments.scatter / moments.counts.sum(), moments.width).T
         # With one example a class there is no spread within classes, and the means set the scale.
         between = moments.means[moments.counts > 0].var(0, correction=0).mean()
@@ -27,6 +27,7 @@ class _Solver:
         self._solved: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
 
     def whitened(self, rows: Tensor) -> Tensor:
+        """The result is shared, so never write to it."""
         for known, kept in list(self._solved):
             if torch.equal(known, rows):
                 return kept

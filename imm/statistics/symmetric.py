@@ -26,7 +26,7 @@ def unpack(packed: Tensor, width: int) -> Tensor:
 
 
 def upper_half(packed: Tensor, width: int) -> Tensor:
-    """The matrix with arbitrary values below its diagonal, which is all that a factorisation needs."""
+    """A factorisation reads only one half, so the values below the diagonal are left unset."""
     matrix = packed.new_empty(width, width)
     for start, band in _bands(packed, width):
         matrix[start : start + BAND, start:] = band

@@ -22,7 +22,8 @@ _ROOT = Path(imm.__file__).parent
 
 def private_name() -> str:
     digests = {file.relative_to(_ROOT).as_posix(): file_digest(file) for file in _ROOT.rglob("*.py")}
-    return f"{LIBRARY}_{json_digest([digests, file_digest(Path(served.__file__))])[:16]}"
+    packaging = [file_digest(Path(file)) for file in (served.__file__, __file__)]
+    return f"{LIBRARY}_{json_digest([digests, packaging])[:16]}"
 
 
 def write_library(archive: Path, name: str) -> None:

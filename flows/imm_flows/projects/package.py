@@ -22,7 +22,7 @@ from imm.data.preprocessing import preprocessing_from_json
 from imm.evaluation.predictor import served_classes
 from imm.factories import source_files
 from imm.models.catalogue import locate
-from imm.posterior import Posterior, Tensors
+from imm.posterior import FORMAT_VERSION, Posterior, Tensors
 from imm_flows.projects import bundle, served
 from imm_flows.projects.versions import MODEL_FOLDER
 from imm_flows.steps.network import Network
@@ -79,12 +79,16 @@ class Package(Step):
 
     def _add_files(self, work: Work, posterior: Posterior, library: str) -> None:
         """These go in after MLflow has made the folder, since it would copy them."""
-        parts, folder = _parts(posterior), work.run.folder / MODEL_FOLDER
-        files = [(ref.digest, work.load((ref,))) for ref in self.weights]
-        holders = {name: digest for digest, one in files for name in (*one.mean, *one.readout)}
-        for name, part in zip(served.TENSORS[:-1], parts[:-1], strict=True):
-            _share(work, name, {tensor: holders[tensor] for tensor in (*part.mean, *part.readout)}, part.save)
-        parts[-1].save(work.run.folder / _DATA / served.TENSORS[-1])
+        (backbone, features, head), folder = _parts(posterior), work.run.folder / MODEL_FOLDER
+        stored = [(ref.digest, work.load((ref,))) for ref in self.weights]
+
+        def source(part: Posterior, group: str) -> object:
+            holders = {name: digest for digest, one in stored for name in getattr(one, group)}
+            return [FORMAT_VERSION, part.tied, {name: holders[name] for name in getattr(part, group)}]
+
+        _share(work, served.BACKBONE, source(backbone, "mean"), backbone.save)
+        _share(work, served.FEATURES, source(features, "readout"), features.save)
+        head.save(work.run.folder / _DATA / served.HEAD)
         _share(work, served.LIBRARY, library, partial(bundle.write_library, name=library))
         described = Model.load(folder)
         described.model_size_bytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -15,7 +15,7 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 
 LIBRARY, SOURCE, SETTINGS = "imm.zip", "source", "settings.json"
-TENSORS = ("backbone.safetensors", "features.safetensors", "head.safetensors")
+TENSORS = BACKBONE, FEATURES, HEAD = ("backbone.safetensors", "features.safetensors", "head.safetensors")
 RUNTIMES = ("torch", "onnx")
 
 

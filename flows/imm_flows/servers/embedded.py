@@ -54,7 +54,7 @@ def _starting_prefect(port: int, ui: bool, scheduling: bool) -> Iterator[Startin
 
             def ready() -> Server:
                 if not (ui or (home / "created").exists()):
-                    # Creating the database takes seconds, and a first flow is about to need this for training.
+                    # Creating the database takes seconds. Most first flows train, and optimisers import this.
                     import_module("torch._dynamo")
                 server.wait_until_healthy("/api/health")
                 (home / "created").touch()

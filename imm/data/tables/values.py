@@ -71,7 +71,7 @@ def parse_numbers(column: pd.Series, mark: str) -> Parsed:
     if not needs_mark(column):
         # Asking for NaN makes pandas look for blanks, which for one row takes longer than all the rest.
         is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub"
-        values = np.asarray(column.array, np.float64) if is_plain else column.to_numpy(np.float64, na_value=np.nan)
+        values = np.array(column.array, np.float64) if is_plain else column.to_numpy(np.float64, na_value=np.nan)
         return Parsed(values, np.zeros(len(column), bool))
     places, distinct = pd.factorize(_present(column))
     text = _bare(pd.Series(distinct, dtype="string")).replace({"true": "1", "false": "0"})

@@ -30,6 +30,7 @@ MOST_REMEMBERED = 4
 
 # Several steps need the same features. They are forgotten together with the examples.
 _remembered: WeakKeyDictionary[object, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+# The digests of tensors in files, and of those in memory.
 _digest_at: dict[str, str] = {}
 _digest_of: Any = WeakIdKeyDictionary()
 

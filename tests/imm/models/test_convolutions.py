@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from imm import estimate_fisher
 from imm.models import convolutions
@@ -75,3 +76,18 @@ def test_a_traced_graph_takes_any_number_of_images_through_products(products):
     images = torch.randn(5, 3, 8, 8)
     torch.testing.assert_close(program.module()(images), model(images))
     assert len(products) == 2
+
+
+def test_a_compiler_and_other_transforms_get_torchs_own_convolution():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(128, 128, 3, 1, 1), nn.Conv2d(128, 256, 3, 2, 1))
+    images = torch.randn(16, 8, 8, 128).permute(0, 3, 1, 2)
+
+    def results():
+        with forward_ad.dual_level():
+            slope = forward_ad.unpack_dual(model(forward_ad.make_dual(images, images))).tangent
+        return slope, torch.vmap(model)(images[None]), torch.compile(model, backend="eager", fullgraph=True)(images)
+
+    with convolutions.fast_convolutions(model):
+        found = results()
+    torch.testing.assert_close(found, results())
