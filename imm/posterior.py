@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Size, Tensor
 
 from imm.errors import ImmError
-from imm.statistics.symmetric import from_triangles, side_of_triangle, triangles
+from imm.symmetric import from_triangles, side_of_triangle, triangles
 
 FORMAT_VERSION = 2
 GROUPS = ("mean", "fisher", "covariances", "moments", "variance", "readout")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import quadratic_form
+from imm.symmetric import quadratic_form
 
 SAMPLES = 400
 

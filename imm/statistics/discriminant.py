@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imm.models.classifier import NEVER
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import upper_half
+from imm.symmetric import unpack, upper_half
 
 
 class _Solver:
@@ -17,13 +17,14 @@ class _Solver:
 
     def __init__(self, moments: Moments, ridge: float) -> None:
         self.moments, self.ridge = moments, ridge
-        # The transpose has the filled half where LAPACK reads it, and the layout in which it needs no copy.
-        covariance = upper_half(moments.scatter / moments.counts.sum(), moments.width).T
+        # LAPACK reads one half and works in place, given the transpose. Other devices' solvers get the whole matrix.
+        in_place = moments.scatter.is_cpu
+        covariance = (upper_half if in_place else unpack)(moments.scatter / moments.counts.sum(), moments.width).T
         # With one example a class there is no spread within classes, and the means set the scale.
         between = moments.means[moments.counts > 0].var(0, correction=0).mean()
         variance = torch.maximum(covariance.diagonal().mean(), 1e-2 * between).clamp_min(1e-12)
         covariance.diagonal().add_(ridge * variance)
-        self.factor: Tensor = torch.linalg.cholesky(covariance, out=covariance)
+        self.factor: Tensor = torch.linalg.cholesky(covariance, out=covariance if in_place else None)
         self._solved: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
 
     def whitened(self, rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from imm.posterior import Posterior
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import add_to_diagonal, packed_gram, unpack
+from imm.symmetric import add_to_diagonal, packed_gram, unpack
 
 _LARGE = ("basis", "slopes", "noise")
 

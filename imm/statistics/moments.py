@@ -8,7 +8,7 @@ from torch import Tensor
 
 from imm.errors import ImmError
 from imm.posterior import Posterior
-from imm.statistics.symmetric import packed_gram
+from imm.symmetric import packed_gram
 
 _TENSORS = ("counts", "sizes", "means", "scatter")
 

@@ -27,7 +27,7 @@ from imm.posterior import Posterior
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.drift import Drift
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import trace
+from imm.symmetric import trace
 
 # A class's record counts as at most this many examples, so that it follows what is measured now.
 LONGEST_RECORD = 200

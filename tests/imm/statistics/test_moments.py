@@ -4,7 +4,7 @@ import torch
 from imm.statistics.discriminant import Discriminant
 from imm.statistics.drift import Drift
 from imm.statistics.moments import Moments
-from imm.statistics.symmetric import pack, packed_gram, quadratic_form, trace, unpack
+from imm.symmetric import pack, packed_gram, quadratic_form, trace, unpack
 
 
 def gaussians(count=90, width=7, classes=3):
