@@ -15,6 +15,9 @@ def prefect() -> object:
     from prefect.server.api.server import create_app
     from starlette.testclient import TestClient
 
+    from imm_flows.servers.prefect_database import create_prefect_database
+
+    create_prefect_database(os.environ["PREFECT_SERVER_DATABASE_CONNECTION_URL"])
     application = create_app()
     # A browser keeps the part after `#` when it is forwarded, and that part names MLflow's page.
     application.router.routes.insert(0, Route(f"{REDIRECT}/", lambda _: RedirectResponse(last_mlflow_address())))

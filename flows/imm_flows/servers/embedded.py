@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import import_module
 from pathlib import Path
 
 from imm_flows.servers.process import HOST, Server, free_port
@@ -53,9 +52,6 @@ def _starting_prefect(port: int, ui: bool, scheduling: bool) -> Iterator[Startin
         ) as server:
 
             def ready() -> Server:
-                if not (ui or (home / "created").exists()):
-                    # Creating the database takes seconds. Most first flows train, and optimisers import this.
-                    import_module("torch._dynamo")
                 server.wait_until_healthy("/api/health")
                 (home / "created").touch()
                 until_ready.close()
