@@ -4,6 +4,8 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
+
 from imm_flows.servers.prefect_database import create_prefect_database
 from imm_flows.store.database import sqlite_uri
 
@@ -14,6 +16,7 @@ def contents(file):
         return sorted(line.strip(" ,\t") for statement in database.iterdump() for line in statement.splitlines())
 
 
+@pytest.mark.slow
 def test_it_is_the_database_that_prefect_itself_would_create(tmp_path):
     ours, own = tmp_path / "a 100% file?.db", tmp_path / "own.db"
     create_prefect_database(sqlite_uri(ours, "sqlite+aiosqlite"))
