@@ -31,6 +31,9 @@ class _Transforms(NamedTuple):
 
 
 def pays(input: Tensor, weight: Tensor, has_filters: bool) -> bool:
+    # With AVX-512, plain convolutions are twice as fast and win. Other processors have not been measured.
+    if torch.backends.cpu.get_cpu_capability() != "AVX2":
+        return False
     (images, _, height, width), tile = input.shape, _tile_for(input)
     patches = images * -(-height // tile) * -(-width // tile)
     cost = patches * (1 + PATCH_COST / min(weight.shape[:2])) + (0 if has_filters else FILTER_COST)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from imm import estimate_fisher
-from imm.models import convolutions
+from imm.models import convolutions, winograd
 
 
 @pytest.fixture
@@ -78,7 +78,8 @@ def test_a_traced_graph_takes_any_number_of_images_through_products(products):
     assert len(products) == 2
 
 
-def test_a_compiler_and_other_transforms_get_torchs_own_convolution():
+def test_a_compiler_and_other_transforms_get_torchs_own_convolution(monkeypatch):
+    monkeypatch.setattr(winograd, "pays", lambda *_: True)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(128, 128, 3, 1, 1), nn.Conv2d(128, 256, 3, 2, 1))
     images = torch.randn(16, 8, 8, 128).permute(0, 3, 1, 2)

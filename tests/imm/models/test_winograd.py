@@ -11,7 +11,8 @@ from imm.models import convolutions, winograd
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The calls of Winograd's convolution."""
+    """The calls of Winograd's convolution, on a processor where it pays."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     made, convolve = [], winograd.convolve
     monkeypatch.setattr(winograd, "convolve", lambda *given: made.append(given) or convolve(*given))
     return made
