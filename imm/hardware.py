@@ -3,12 +3,13 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, lru_cache
 from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from imm.errors import ImmError
 
@@ -75,6 +76,18 @@ def fast_products() -> Iterator[None]:
         yield
 
 
+def fast_attention() -> AbstractContextManager[object]:
+    """For an encoder inside `fast_products`. Attention is many tiny products, and oneDNN is slow to begin each."""
+    is_plain_inference = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    return _AttentionByMkl() if is_plain_inference and _onednn_stays_float32() else nullcontext()
+
+
+class _AttentionByMkl(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _onednn_products(on=False) if func is nn.functional.scaled_dot_product_attention else nullcontext():
+            return func(*args, **kwargs or {})
+
+
 @contextmanager
 def _without_tf32(backend: Any, *operations: Any) -> Iterator[None]:
     """TF32 keeps three digits, which a solve with a small ridge cannot spare. cuDNN uses it by default."""
@@ -95,9 +108,9 @@ def _without_tf32(backend: Any, *operations: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _onednn_products() -> Iterator[None]:
+def _onednn_products(*, on: bool = True) -> Iterator[None]:
     products = cast(Any, torch.backends.mkldnn).matmul
-    before, products.fp32_precision = products.fp32_precision, "bf16"
+    before, products.fp32_precision = products.fp32_precision, "bf16" if on else "ieee"
     try:
         yield
     finally:

@@ -43,12 +43,12 @@ def trace(packed: Tensor, width: int) -> Tensor:
 
 
 def quadratic_form(packed: Tensor, rows: Tensor) -> Tensor:
-    """`rows @ matrix @ rows.T`, for half of the work."""
-    columns, halves = rows.T.contiguous(), []
-    for start, band in _bands(packed, len(columns)):
-        # The transpose adds the block on the diagonal a second time.
-        halves.append(band @ columns[start:] - band[:, :BAND] @ columns[start : start + BAND] / 2)
-    half = rows @ torch.cat(halves)
+    """`rows @ matrix @ rows.T`. Mirroring the matrix would take longer than multiplying by it."""
+    upper = packed.new_zeros(rows.shape[1], rows.shape[1])
+    for start, band in _bands(packed, len(upper)):
+        upper[start : start + BAND, start:] = band
+        upper[start : start + BAND, start : start + BAND] /= 2  # the transpose adds this block again
+    half = rows @ (upper @ rows.T)
     return half + half.T
 
 

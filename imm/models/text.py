@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from imm.data.text.hub import encoder_config, fetching
+from imm.hardware import fast_attention
 
 _BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "distilbert")
 
@@ -20,7 +21,8 @@ class TextClassifier(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, columns: Tensor | None = None) -> Tensor:
         mask = attention_mask[:, None, None, :].bool() if self._takes_ready_mask else attention_mask
-        tokens = self.encoder(input_ids=input_ids, attention_mask=mask).last_hidden_state
+        with fast_attention():
+            tokens = self.encoder(input_ids=input_ids, attention_mask=mask).last_hidden_state
         features = masked_mean(tokens, attention_mask)
         logits: Tensor = self.head(features if columns is None else torch.cat([features, columns], 1))
         return logits
